@@ -11,11 +11,10 @@ from sojourn.simulator.workload import Job, Machine
 
 HOST_CORES = 16
 # NASA's trace gives the times at which jobs began, so hardly any job waits unless they are submitted faster.
-# Each case has a trace, a load factor, and how many jobs of the second half are taken if not all.
-CASES = ((TRACES[0], 1.0, None), (TRACES[0], 1.5, 400), (TRACES[1], 1.0, None))
+CASES = ((TRACES[0], 1.0), (TRACES[0], 1.5), (TRACES[1], 1.0))  # each with its load factor
 
 
-def compare(name: str, load_factor: float, first: int | None) -> Iterator[Result]:
+def compare(name: str, load_factor: float) -> Iterator[Result]:
     if not (trace := public_trace(name)):
         return
     scores: dict[str, batch_comparison.BatchScore] = {}
@@ -25,7 +24,7 @@ def compare(name: str, load_factor: float, first: int | None) -> Iterator[Result
         scores[policy] = batch_comparison.score(jobs, settings, policy, result)
         return SimulationResult(batch_comparison.bounded_slowdowns(jobs, result), result.moves)
 
-    jobs = batch_comparison.at_load(trace.jobs[len(trace.jobs) // 2 :][:first], load_factor)
+    jobs = batch_comparison.at_load(trace.jobs[len(trace.jobs) // 2 :], load_factor)
     settings = SimulationSettings((Machine(HOST_CORES),) * (trace.hosts // HOST_CORES))
     replay = Replay([jobs], settings, BLOCK_SECONDS, batch_comparison.POLICIES, simulate)
     print(replay.table(), *scores.values(), sep="\n", flush=True)

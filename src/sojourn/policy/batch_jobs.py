@@ -16,6 +16,7 @@ def job_of(tasks: list[TaskView], cores: float = 0.0) -> BatchJob:
     job.tasks = tasks
     for task in tasks:
         job.gpus += task.gpus
+        job.has_terminal |= task.has_terminal
         job.run_seconds = max(job.run_seconds, task.run_seconds)
         # A task that has just joined the job must not shield it from a pause.
         if task.cores or len(tasks) == 1:
@@ -27,7 +28,7 @@ class BatchJobs:
     """The batch jobs that have cores, and those that want them."""
 
     def __init__(self, state: ProjectedState, requests: Iterable[StartRequest]) -> None:
-        self._state, self.shares = state, Shares(state.snapshot.users)
+        self._state, self.shares = state, Shares(state.snapshot.users, state.all_cpus)
         self._widest = max((host.cpus for host in state.hosts.values()), default=1.0)
         self.running: dict[str, BatchJob] = {}  # those that could be paused now
         self.paused: dict[str, BatchJob] = {}  # including those that their users have also suspended
@@ -50,10 +51,13 @@ class BatchJobs:
         self.waiting += map(self._of_request, requests)
         for job in self.waiting:
             self.shares.stopped_cores[job.uid] += job.cores * job.has_started
+        uids = {uid for uid, cores in self.shares.cores.items() if cores} | {job.uid for job in self.waiting}
+        self.shares.all_weights = sum(map(self.shares.weight, uids))
         self._by_user: dict[int, list[BatchJob]] = defaultdict(list)
         for job in self.running.values():
             self._by_user[job.uid].append(job)
         self._sorted: set[int] = set()
+        self._seniority: dict[BatchJob, int] = {}
 
     def _count_runs(self) -> None:
         """Count the tasks of `run` in their users' shares, by the cores that they get and not by those they want."""
@@ -94,8 +98,7 @@ class BatchJobs:
         job = BatchJob(request.id, request.uid, request.groups, request.batch_order, request=request)
         job.cores = sum(min(task.cores, self._widest) for task in request.tasks)
         job.gpus, job.run_seconds = sum(task.gpus for task in request.tasks), request.run_seconds
-        # All of an array's elements have waited equally long, but only the first waits for a turn.
-        job.state_seconds = request.waited_seconds if request.is_restore else request.head_seconds
+        job.state_seconds = request.waited_seconds
         return job
 
     def least_cores(self, job: BatchJob) -> float:
@@ -114,10 +117,19 @@ class BatchJobs:
 
     def running_of(self, uid: int) -> Iterable[BatchJob]:
         """Return the user's jobs in the order in which they are paused."""
-        if uid not in self._sorted and uid in self._by_user:
-            self._sorted.add(uid)
-            self._by_user[uid].sort(key=lambda job: (dispensability(job), job.id))
+        self._sort(uid)
         return (job for job in self._by_user.get(uid, ()) if job.id in self.running)
+
+    def seniority(self, job: BatchJob) -> int:
+        """Return -1 for the running job that its user can spare least, -2 for the next, and so on."""
+        self._sort(job.uid)
+        return self._seniority.get(job, -len(self._by_user.get(job.uid, ())) - 1)
+
+    def _sort(self, uid: int) -> None:
+        if uid not in self._sorted and (jobs := self._by_user.get(uid)):
+            self._sorted.add(uid)
+            jobs.sort(key=dispensability)
+            self._seniority.update(zip(jobs, range(-len(jobs), 0), strict=True))
 
     def withdraw(self, job: BatchJob) -> None:
         """Take a job that is about to stop out of its user's share. Nothing else is decided for it in this plan."""

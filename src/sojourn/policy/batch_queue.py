@@ -20,7 +20,7 @@ from sojourn.policy.guarantees import Guarantees
 from sojourn.policy.placement import Placement, need_bytes, reserve
 from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.snapshot import StartRequest, TaskView
-from sojourn.policy.turns import MIN_RUN_SECONDS, BatchJob
+from sojourn.policy.turns import MIN_RUN_SECONDS, BatchJob, dispensability
 
 CLEARINGS_PER_ROUND = 200
 _HOST_VISITS = 50_000  # in a large pool, each user gets fewer failed searches, which each may visit every host
@@ -129,11 +129,9 @@ class BatchQueue:
         """Return a key for a job's needs and rights. If a job gets no room, no later one with the same key does."""
         if job.request is None:
             return job.uid, job.cores, job.order[0], job.run_seconds // 60, job.state_seconds // 60
-        cores, age = (
-            tuple(task.cores for task in job.request.tasks),
-            job.is_new and job.request.waited_seconds // 10 + 1,
-        )
-        return queueing.shape(job.request), cores, job.request.spread_hosts, age, job.state_seconds
+        # A user's jobs are tried in order, and no job that has yet to start has more rights than an earlier one.
+        cores, age = tuple(task.cores for task in job.request.tasks), job.has_started and job.state_seconds
+        return queueing.shape(job.request), cores, job.request.spread_hosts, job.order[0], age
 
     def _make_room(self, job: BatchJob) -> bool:
         """Look for room that other jobs can give. Return whether the job has got it or is about to."""
@@ -287,12 +285,16 @@ class BatchQueue:
         def is_over(name: str) -> bool:
             return ledger.given[name] > state.hosts[name].cpus + ROUNDING
 
+        def order(task: TaskView) -> tuple[object, ...]:
+            job = jobs.running[task.batch_job or ""]
+            arrival = -task.since_move_seconds if balancing.rest_seconds(state, task) > 0 else -inf
+            return job.has_terminal, arrival, job.gpus > 0, -jobs.shares.level(job.uid), dispensability(job)
+
         for name in sorted(filter(is_over, state.hosts)) if not state.snapshot.dry_run else ():
             cause = f"the jobs on {name} ask for more cores than it has"
             # The task that came last stays, because somebody has just chosen this host for it.
             tasks = [task for task in state.tasks_on[name] if task.cores and task.batch_job in jobs.running]
-            tasks.sort(key=lambda one: (one.gpus, -jobs.shares.level(one.uid)))
-            tasks.sort(key=lambda one: -one.since_move_seconds if balancing.rest_seconds(state, one) > 0 else -inf)
+            tasks.sort(key=order)
             for task in tasks if not state.moving[name] else ():
                 if not is_over(name) or not (job := jobs.running.get(task.batch_job or "")):
                     continue

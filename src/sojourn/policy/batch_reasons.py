@@ -39,6 +39,8 @@ def why_waiting(state: ProjectedState, shares: Shares, job: BatchJob, turn_in_se
             return f"The hosts that are open to it now are not enough. {never}", False
         sentence = f"It waits for a host with {describe(need)} free"
         sentence += f", for each of its {len(tasks)} tasks." if len(tasks) > 1 else "."
+        if need.gpus and all(state.gpus[name] < need.gpus for name in state.open_hosts(job.uid, tasks[0].hosts)):
+            return f"{sentence} Other jobs have the GPUs, and keep them until they end.", True
     sentence += f" {of_share(state, shares, job.uid)}"
     if turn_in_seconds < inf:
         sentence += f" Unless room is free sooner, it can ask for a turn in {format_duration(max(1, turn_in_seconds))}."
@@ -61,7 +63,7 @@ def _why_no_host(state: ProjectedState, job: BatchJob, need: Capacity, count: in
 
 def cause_of_stop(shares: Shares, job: BatchJob, stop: Stop) -> str:
     taker, giver, name = shares.name(job.uid), shares.name(stop.job.uid), job.id
-    whose = "the same user" if job.uid == stop.job.uid else taker
+    whose = ", an earlier job of the same user" if job.uid == stop.job.uid else f" of {taker}"
     match stop.ground:
         case Ground.PRIORITY:
             return f"{name} of the host's priority group needs its place"
@@ -69,13 +71,10 @@ def cause_of_stop(shares: Shares, job: BatchJob, stop: Stop) -> str:
             has = f"{giver} has {format_cores(shares.cores[stop.job.uid])} and {taker} has "
             return f"{has}{format_cores(max(0.0, shares.cores[job.uid]))}, so {name} gets its place for a fair share"
         case Ground.BACKFILL:
-            return f"it started ahead of {name}, an earlier job of the same user that needs {format_cores(job.cores)}"
+            return f"it ran ahead of {name}{whose} that needs {format_cores(job.cores)}"
         case Ground.TURN:
             waited = f", which has waited for {format_duration(job.state_seconds)}" if job.state_seconds < inf else ""
-            return f"it is the turn of {name} of {whose}{waited}"
-        case Ground.TRIAL:
-            ran = format_duration(stop.job.run_seconds)
-            return f"it has run for {ran}, and {name}, a new job of {whose}, gets a first turn"
+            return f"it is the turn of {name}{whose}{waited}"
 
 
 def while_clearing(job: BatchJob, draft: Draft) -> str:

@@ -15,7 +15,7 @@ from sojourn.policy.cores import ROUNDING, is_wide_enough
 from sojourn.policy.placement import need_bytes, why_excluded
 from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.snapshot import NewTask, TaskView
-from sojourn.policy.turns import MIN_RUN_SECONDS, SHARE_TOLERANCE, BatchJob, Ground
+from sojourn.policy.turns import MIN_RUN_SECONDS, SHARE_TOLERANCE, BatchJob, Ground, dispensability
 
 BESIDE_SECONDS = 30.0  # how long a job waits for other users' tasks of `run`, which cannot be paused
 CHECKPOINT_FACTOR = 10.0  # jobs that take turns by checkpoints run this many times as long as a checkpoint takes
@@ -30,6 +30,7 @@ class Stop(NamedTuple):
     ground: Ground
     frees_memory: bool
     shielded_seconds: float  # how much longer the job must be left to run
+    seniority: int
 
 
 @dataclass(slots=True)
@@ -51,14 +52,16 @@ class Draft:
         changes = self.cores.copy(), self.loads.copy(), self.size_bytes.copy(), self.gpus.copy()
         return Draft(self.hosts.copy(), self.moves.copy(), self.stops.copy(), self.beside, self.taken.copy(), *changes)
 
-    def harm(self) -> tuple[float, ...]:
+    def harm(self) -> tuple[float | list[int], ...]:
         """Return what the draft costs the other jobs, the worst first."""
         stops = self.stops.values()
         return (
+            sum(stop.job.has_terminal for stop in stops),
             sum(stop.job.gpus for stop in stops),
             sum(stop.frees_memory for stop in stops),
             len(self.beside),
             max((stop.ground for stop in stops), default=-1),
+            sorted((stop.seniority for stop in stops), reverse=True),
             any(stop.shielded_seconds > 0 for stop in stops),
             sum(stop.job.cores for stop in stops),
             len(self.moves),
@@ -276,8 +279,8 @@ class Clearing:
         return draft if self._fits(draft, task, name) else None
 
     def _pause_order(self, other: BatchJob) -> tuple[object, ...]:
-        is_shielded, level = other.state_seconds < MIN_RUN_SECONDS, self._jobs.shares.level(other.uid)
-        return other.gpus > 0, other.uid == self._job.uid, -level, is_shielded, -other.run_seconds, other.id
+        level = self._jobs.shares.level(other.uid)
+        return other.has_terminal, other.gpus > 0, other.uid == self._job.uid, -level, dispensability(other)
 
     def _holders_of_memory(self, name: str, occupants: list[TaskView], running: Iterable[BatchJob]) -> list[BatchJob]:
         """Return the jobs that might be checkpointed: paused ones first, and the largest first."""
@@ -339,7 +342,7 @@ class Clearing:
         if ground is None or (frees_memory and not self._may_checkpoint(other, ground, is_running=is_running)):
             return
         shielded = MIN_RUN_SECONDS - other.state_seconds if is_running and ground is not Ground.PRIORITY else 0.0
-        draft.stops[other] = Stop(other, ground, frees_memory, shielded)
+        draft.stops[other] = Stop(other, ground, frees_memory, shielded, self._jobs.seniority(other))
         if is_running and not earlier:
             draft.taken[other.uid] = draft.taken.get(other.uid, 0.0) + other.cores
         for one in other.tasks:
@@ -364,15 +367,12 @@ class Clearing:
             return False
         if ground in (Ground.PRIORITY, Ground.SHARE):
             return True
-        if ground is Ground.TRIAL and other.uid == self._job.uid:
-            return False
         least_seconds = CHECKPOINT_FACTOR * max(state.timing.seconds(one.traffic_bytes) for one in other.tasks)
         state.review_in(least_seconds - other.state_seconds)
         return not is_running or other.state_seconds >= least_seconds
 
     def _beside_in_seconds(self) -> float:
-        job = self._job
-        return BESIDE_SECONDS - (job.request.waited_seconds if job.request else job.state_seconds)
+        return BESIDE_SECONDS - self._job.state_seconds
 
     def _run_beside(self, draft: Draft, task: Task, name: str) -> None:
         """Disregard the tasks of `run` of guests, and of users with a larger share. Hosts divide time by user."""

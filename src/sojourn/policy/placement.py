@@ -6,6 +6,7 @@ from itertools import chain
 from math import ceil
 
 from sojourn.policy import cost
+from sojourn.policy.cores import format_cores
 from sojourn.policy.decisions import PlanDecision
 from sojourn.policy.projected_state import SAFETY_FACTOR, TOO_OLD, ProjectedState
 from sojourn.policy.snapshot import NewTask, StartRequest
@@ -185,5 +186,8 @@ class Placement:
         verb = "Restoring" if self._request.is_restore else "Starting"
         if not task.computes:
             return f"{verb} the launcher {task.id} on {name}."
+        if task.cores:
+            cores = format_cores(self._state.ledger.needed(name, task.cores))
+            return f"{verb} {task.id} on {name}, with {cores} set aside for it."
         share = self._state.core_share(name, task.load)
         return f"{verb} {task.id} on {name}, where it should get {share:.2f} of a core."

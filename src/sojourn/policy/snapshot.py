@@ -97,6 +97,7 @@ class TaskView(Record, frozen=True):
     run_seconds: float = 0.0  # how long the task has run
     paused: bool = False  # the task is frozen to give its cores to another job, or that order is on its way
     suspended: bool = False  # the task's user has suspended it
+    has_terminal: bool = False  # the task's user works in it, as after `srun --pty`
     since_change_seconds: float = inf  # the time since the task was last started, restored, paused or unpaused
     batch_order: tuple[int, int] = (0, 0)  # the job's nice value and number, by which its user's jobs start
 

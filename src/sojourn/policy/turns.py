@@ -4,21 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from math import inf
+from math import ceil, inf
 
 from sojourn.policy.cores import ROUNDING
 from sojourn.policy.snapshot import StartRequest, TaskView, UserView
 
 MIN_RUN_SECONDS = 10.0  # a job is not paused until it has run this long since it last got its cores
 SHARE_TOLERANCE = 0.9  # a user who has this part of another user's cores gets no turn from that user
-NEW_SECONDS = 3600.0  # a job counts as new for this long after it became ready
-TRIAL_SECONDS = 30.0  # a new job goes before another user's job that has run this long without a break
-OWN_TRIAL_SECONDS = 300.0  # it goes before a job of its own user that has also run this long in all
-MOST_STOPPED = 3.0  # but only while the user's stopped jobs have less than this many times the user's cores
-# A job waits for its next turn for as long as it has run, within these limits.
-SHORTEST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 120.0, 1800.0
+FIRST_WAIT_SECONDS = 30.0  # how long a job that has not started waits for a turn, since most jobs are short
+# A job waits for a later turn for as long as the younger of the two jobs has run, within these limits.
+SHORTEST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 300.0, 1800.0
 HEAVY_USE_FACTOR = 4.0  # the wait is this many times as long for the user with more recent use
-_TOGETHER_SECONDS = 5.0  # more than the lag of the reports of run times
+_LAG_SECONDS = 5.0  # more than the lag of the reports of run times
 _UNKNOWN_USER = UserView("")
 
 
@@ -28,8 +25,7 @@ class Ground(IntEnum):
     PRIORITY = 0  # The host belongs to the job's priority group.
     SHARE = 1  # The other user still has at least as much afterwards.
     BACKFILL = 2  # The other job is a narrower and later one of the same user.
-    TURN = 3  # The cores cannot be divided fairly, and the job has waited for long enough.
-    TRIAL = 4  # The job is new, and may well be short.
+    TURN = 3  # The job has waited for long enough, and the other is a later one or its user has a larger share.
 
 
 @dataclass(eq=False, slots=True)
@@ -42,8 +38,9 @@ class BatchJob:
     order: tuple[int, int]
     cores: float = 0.0  # of all the tasks together
     gpus: int = 0
+    has_terminal: bool = False
     run_seconds: float = 0.0
-    state_seconds: float = inf  # how long it has run without a break, or been paused, or waited for its turn
+    state_seconds: float = inf  # how long it has run without a break, or been paused, or waited to start
     tasks: list[TaskView] = field(default_factory=list)
     request: StartRequest | None = None
 
@@ -51,16 +48,13 @@ class BatchJob:
     def has_started(self) -> bool:
         return self.request is None or self.request.is_restore
 
-    @property
-    def is_new(self) -> bool:
-        return self.request is not None and not self.has_started and self.request.waited_seconds < NEW_SECONDS
-
 
 class Shares:
     """Tracks the cores and GPUs that each user has, including those of the tasks of `run`."""
 
-    def __init__(self, users: Mapping[int, UserView]) -> None:
-        self._users = users
+    def __init__(self, users: Mapping[int, UserView], all_cpus: float) -> None:
+        self._users, self._all_cpus = users, all_cpus
+        self.all_weights = 0.0  # of the users who have or want cores
         self.cores: dict[int, float] = defaultdict(float)
         self.gpus: dict[int, int] = defaultdict(int)
         self.stopped_cores: dict[int, float] = defaultdict(float)  # of the jobs that are paused or checkpointed
@@ -83,46 +77,51 @@ class Shares:
 
         `taken` has the cores that the job is already taking from each user.
         """
+        if other.has_terminal and (job.uid == other.uid or not self._has_more_than_its_part(other.uid)):
+            return Ground.TURN, inf
         if job.uid == other.uid:
-            return self._claim_on_own(job, other)
+            return _claim_on_own(job, other)
         mine, theirs = -taken.get(job.uid, 0.0), -taken.get(other.uid, 0.0)
         if self.level(job.uid, mine + job.cores) <= self.level(other.uid, theirs - other.cores):
             return Ground.SHARE, 0.0
         if self.level(job.uid, mine) >= SHARE_TOLERANCE * self.level(other.uid, theirs):
             return Ground.TURN, inf
+        return Ground.TURN, max(0.0, self._turn_in_seconds(job, other))
+
+    def _has_more_than_its_part(self, uid: int) -> bool:
+        part = self._all_cpus * self.weight(uid) / max(self.all_weights, ROUNDING)
+        return self.cores[uid] > ceil(part - ROUNDING) + ROUNDING
+
+    def _turn_in_seconds(self, job: BatchJob, other: BatchJob) -> float:
+        # A job that is wider than all that the other user has would put idle cores to work, so it never waits longer.
         is_heavier = self.recent_use(job.uid) > self.recent_use(other.uid)
-        turn_seconds = _wait_seconds(job) * (HEAVY_USE_FACTOR if is_heavier else 1) - job.state_seconds
-        if turn_seconds > 0 and job.is_new and self.stopped_cores[job.uid] <= ROUNDING:
-            return Ground.TRIAL, max(0.0, min(turn_seconds, TRIAL_SECONDS - other.state_seconds))
-        return Ground.TURN, max(0.0, turn_seconds)
+        factor = HEAVY_USE_FACTOR if is_heavier and job.cores <= self.cores[other.uid] + ROUNDING else 1.0
+        if job.has_started:
+            return factor * _wait_seconds(job, other) - job.state_seconds
+        # All of an array's elements have waited for long. They must not end each of the other job's turns at once.
+        since_turn_seconds = min(job.state_seconds, other.state_seconds)
+        if self.stopped_cores[job.uid] > ROUNDING:
+            return factor * LONGEST_WAIT_SECONDS - since_turn_seconds
+        has_given_way = other.run_seconds > other.state_seconds + _LAG_SECONDS
+        return factor * FIRST_WAIT_SECONDS - (since_turn_seconds if has_given_way else job.state_seconds)
 
-    def _claim_on_own(self, job: BatchJob, other: BatchJob) -> tuple[Ground, float]:
-        if job.order[0] > other.order[0] or other.id == job.id:
-            return Ground.TURN, inf
-        if job.has_started:  # This turn changes no user's share, so it is rare.
-            wait_seconds = max(LONGEST_WAIT_SECONDS, HEAVY_USE_FACTOR * _wait_seconds(job))
-            return Ground.TURN, max(0.0, wait_seconds - job.state_seconds)
-        if job.order < other.order and job.cores > other.cores and job.order[1] < other.order[1]:
-            return Ground.BACKFILL, 0.0
-        # Jobs that were submitted together, such as an array's elements, never displace each other.
-        is_newer = (
-            job.request is not None
-            and job.is_new
-            and job.request.waited_seconds + _TOGETHER_SECONDS < other.run_seconds
-        )
-        if is_newer and self.stopped_cores[job.uid] < MOST_STOPPED * self.cores[job.uid]:
-            return Ground.TRIAL, max(0.0, TRIAL_SECONDS - other.state_seconds, OWN_TRIAL_SECONDS - other.run_seconds)
+
+def _claim_on_own(job: BatchJob, other: BatchJob) -> tuple[Ground, float]:
+    """A job never takes the place of an earlier job of its user, which may have submitted it or be serving it."""
+    if job.order[0] > other.order[0] or job.order[1] >= other.order[1]:
         return Ground.TURN, inf
+    if job.cores > other.cores:
+        return Ground.BACKFILL, 0.0
+    return Ground.TURN, max(0.0, _wait_seconds(job, other) - job.state_seconds) if job.has_started else inf
 
 
-def _wait_seconds(job: BatchJob) -> float:
-    return min(max(job.run_seconds, SHORTEST_WAIT_SECONDS), LONGEST_WAIT_SECONDS)
+def _wait_seconds(job: BatchJob, other: BatchJob) -> float:
+    return min(max(min(job.run_seconds, other.run_seconds), SHORTEST_WAIT_SECONDS), LONGEST_WAIT_SECONDS)
 
 
-def dispensability(job: BatchJob) -> tuple[bool, bool, float, tuple[int, int]]:
+def dispensability(job: BatchJob) -> tuple[bool, bool, int, int, float, str]:
     """Return a key by which the first of a user's jobs to be paused sorts first.
 
-    A paused job's GPUs would lie idle. A job that has run for long is likely to go on for long, so a pause slows it
-    down by the smallest factor.
+    A paused job's GPUs would lie idle. Later jobs often depend on an earlier one, as workers do on their scheduler.
     """
-    return job.gpus > 0, job.state_seconds < MIN_RUN_SECONDS, -job.run_seconds, (-job.order[0], -job.order[1])
+    return job.has_terminal, job.gpus > 0, -job.order[0], -job.order[1], job.run_seconds, job.id

@@ -9,28 +9,28 @@ from sojourn.text import GIB
 from tests.sojourn.policy.scenes import ADA, BOB, MEMBER, actions, batch, group_host, host, paused, running, scene, task
 
 USERS = {ADA: UserView("ada"), BOB: UserView("bob")}
-FULL = host("h1", 4, 2), running("old", "h1", seconds=90), running("young", "h1", seconds=20)
+FULL = host("h1", 4, 2), running("old", "h1", batch_order=(0, 1)), running("young", "h1", batch_order=(0, 2))
 
 
 @pytest.mark.parametrize("automatic", [False, True])
-def test_the_job_that_has_run_longest_is_paused_for_a_second_user(automatic):
+def test_the_latest_job_is_paused_for_a_second_user(automatic):
     assert actions(*FULL, batch("b", BOB), batch("c", BOB), automatic=automatic) == {
-        "old": "paused",
+        "young": "paused",
         "b": "starts on h1",
     }
     (pause,) = plan(scene(*FULL, batch("b", BOB), users=USERS)).pauses
-    assert pause.sentence == "Pausing old: ada has 2 cores and bob has 0 cores, so b gets its place for a fair share."
+    assert pause.sentence == "Pausing young: ada has 2 cores and bob has 0 cores, so b gets its place for a fair share."
 
 
 def test_a_job_that_has_just_got_its_cores_keeps_them_for_now():
-    lab = host("h1", 4, 2), running("a", "h1", seconds=4), running("a2", "h1", seconds=3), batch("b", BOB)
+    lab = host("h1", 4, 2), running("a", "h1", seconds=4), running("earlier", "h1"), batch("b", BOB)
     made = plan(scene(*lab))
     assert (actions(*lab), made.promised, made.review_in_seconds) == ({}, ("b",), 6)
     assert made.waiting["b"] == "Room is being made for it on h1: a will be paused in 6.0 s."
 
 
 def test_a_job_is_checkpointed_only_if_its_memory_is_needed():
-    lab = host("h1", 1, 2), running("small", "h1", size=1, seconds=90), running("large", "h1", size=3)
+    lab = host("h1", 1, 2), running("small", "h1", size=1, seconds=30), running("large", "h1", size=3)
     assert actions(*lab, batch("b", BOB, size=1)) == {"small": "paused", "b": "starts on h1"}
     assert actions(*lab, batch("b", BOB, size=4)) == {"large": "saved"}
 
@@ -118,14 +118,53 @@ def test_another_users_tasks_of_run_delay_a_batch_job_only_for_a_while():
     assert actions(*lab, batch("x", BOB, waited=30), batch("y", BOB, waited=30)) == {"x": "starts on h1"}
 
 
-def test_a_new_job_goes_before_its_users_own_old_one_unless_it_is_nicer():
-    lab = host("h1", 4, 1), running("old", "h1", seconds=600)
-    assert actions(*lab, batch("new")) == {"old": "paused", "new": "starts on h1"}
-    assert actions(*lab, batch("new", batch_order=(5, 0))) == actions(*lab, batch("new", waited=600)) == {}
+def test_a_scheduler_goes_on_while_its_wider_workers_give_way():
+    hosts = host("h1", 4, 1), host("h2", 4, 2), host("h3", 4, 2)
+    workers = (running(f"w{at}", f"h{at}", cores=2, batch_order=(0, at)) for at in (2, 3))
+    lab = *hosts, running("scheduler", "h1", batch_order=(0, 1)), *workers
+    assert actions(*lab, batch("b", BOB)) == {"w3": "paused", "b": "starts on h3"}
+
+
+@pytest.mark.parametrize("waited", [0, 600, 99999])
+@pytest.mark.parametrize("nice", [-5, 0])
+def test_a_job_never_takes_the_cores_of_an_earlier_job_of_its_user(waited, nice):
+    lab = host("h1", 4, 2), running("driver", "h1", seconds=9999, batch_order=(0, 1))
+    assert actions(*lab, batch("step", cores=2, waited=waited, batch_order=(nice, 2))) == {}
+    assert actions(*lab, paused("step", "h1", cores=2, since=waited, batch_order=(nice, 2))) == {}
+
+
+def test_a_job_takes_the_cores_of_a_later_job_of_its_user_if_it_is_wider_or_has_been_paused_for_long():
+    lab, first = (host("h1", 4, 2), running("later", "h1", batch_order=(0, 2)), task("r", "h1", uid=ADA)), (0, 1)
+    assert actions(*lab[:2], batch("a", cores=2, batch_order=first)) == {"later": "paused", "a": "starts on h1"}
+    assert actions(*lab[:2], batch("a", cores=2, batch_order=(5, 1))) == {}
+    assert actions(*lab, batch("a", waited=9999, batch_order=first)) == {}
+    assert actions(*lab, paused("a", "h1", since=299, batch_order=first)) == {}
+    (pause,) = plan(scene(*lab, paused("a", "h1", since=300, batch_order=first))).pauses
+    assert pause.sentence.endswith("it is the turn of a, an earlier job of the same user, which has waited for 5 min.")
+
+
+def test_a_job_with_a_terminal_gives_way_last_and_only_if_its_user_has_more_than_an_equal_part():
+    pool, shell = host("h1", 4, 2), running("shell", "h1", has_terminal=True, batch_order=(0, 9))
+    assert actions(pool, shell, running("a", "h1"), batch("b", BOB)) == {"a": "paused", "b": "starts on h1"}
+    for uid in (ADA, BOB):
+        assert actions(pool, shell, batch("wide", uid, cores=2, waited=9999)) == {}
+    assert actions(pool, replace(shell, cores=2), batch("b", BOB, waited=30))["shell"] == "paused"
+
+
+def test_a_job_that_waits_for_gpus_is_promised_no_turn():
+    lab = host("h1", 4, 1, gpus=1), running("a", "h1", gpus=1), batch("b", BOB, gpus=1)
+    assert (
+        plan(scene(*lab)).waiting["b"].endswith("1 GPU free. Other jobs have the GPUs, and keep them until they end.")
+    )
+
+
+def test_a_start_names_the_cores_that_the_job_gets():
+    (start,) = plan(scene(host("h1", 4), batch("a", cores=3))).starts["a"]
+    assert start.sentence == "Starting a on h1, with 3 cores set aside for it."
 
 
 def test_a_dry_run_names_its_pauses_but_starts_nothing_on_their_cores():
-    assert actions(*FULL, batch("b", BOB), dry_run=True) == {"old": "paused"}
+    assert actions(*FULL, batch("b", BOB), dry_run=True) == {"young": "paused"}
     assert actions(host("h1", 4, 2), paused("a", "h1"), batch("b"), dry_run=True) == {
         "a": "unpaused",
         "b": "starts on h1",
@@ -140,9 +179,9 @@ def test_why_gives_cores_shares_and_the_time_until_a_turn():
     assert row.obstacle == "it has 0 cores free, of 2 needed"
     assert explain.of_host_cores(lab, "h1") == "Batch jobs have 2 cores there, and could have 0 cores more."
     assert explain.of_cores(lab, lab.tasks[0]).startswith("It has 1 core set aside for it. The jobs of ada have 1 of")
-    lab = scene(host("h1", 4, 1), running("b", "h1", BOB), paused("a", "h1", since=30), users=USERS)
+    lab = scene(host("h1", 4, 1), running("b", "h1", BOB), paused("a", "h1", since=60), users=USERS)
     assert explain.of_task(lab, "a")[0] == (
-        "It has been paused for 30.0 s, and has lost no work. It goes on when it can have 1 core. "
+        "It has been paused for 60.0 s, and has lost no work. It goes on when it can have 1 core. "
         "The jobs of ada have 0 of the pool's 1 core, and those of bob have 1. "
-        "Unless room is free sooner, it can ask for a turn in 90.0 s."
+        "Unless room is free sooner, it can ask for a turn in 4 min."
     )

@@ -102,8 +102,21 @@ def test_a_stream_of_small_jobs_starves_no_job(victim, uid):
 def test_a_long_job_that_new_ones_displace_still_gets_most_of_its_time():
     long, later = Job(ADA, cores=4), [Job(BOB, at=at, seconds=60) for at in range(600, 2 * HOUR, 600)]
     World([Machine()], [long, *later], step=10).run(until=2 * HOUR)
-    assert all(job.started_at == job.at for job in later)
+    assert all(job.started_at == job.at + 30 for job in later)
     assert long.worked >= 2 * HOUR - 60 * len(later)
+
+
+@pytest.mark.parametrize("seconds", [20, 100, 1000])
+def test_a_long_job_gets_half_of_one_core_beside_another_users_array(seconds):
+    long = Job(ADA)
+    World([Machine(1)], [long, *many(3 * HOUR // seconds, BOB, at=HOUR // 2, seconds=seconds)], step=20).run(3 * HOUR)
+    assert long.worked == pytest.approx(1.5 * HOUR, rel=0.2)
+
+
+def test_a_narrow_job_leaves_the_pool_idle_for_at_most_half_the_time():
+    wide, narrow = Job(ADA, cores=4), Job(BOB, at=60)
+    World([Machine()], [wide, narrow], step=60).run(until=8 * HOUR)
+    assert wide.worked == pytest.approx(narrow.worked, rel=0.15)
 
 
 def test_an_arrays_elements_never_displace_each_other():

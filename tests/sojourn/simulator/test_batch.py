@@ -19,9 +19,9 @@ def test_a_short_job_passes_a_long_one_which_pays_for_the_pause():
     jobs, settings = [Job(0, 1000, 0, 2), Job(100, 20, 1, 2)], SimulationSettings((Machine(2),), Costs(0.0, 1.0))
     by_easy, by_sojourn = (run(jobs, settings) for run in batch_comparison.POLICIES.values())
     assert by_easy.end_times == [1001, 1022]
-    assert by_sojourn.end_times == pytest.approx([0.5 + 1001 + 21.5 + 2 * 0.18, 121.5])
+    assert by_sojourn.end_times == pytest.approx([0.5 + 1001 + 21.5 + 2 * 0.18, 151.5])
     score = batch_comparison.score(jobs, settings, "sojourn", by_sojourn)
-    assert (score.pauses, score.mean_slowdown) == (1, pytest.approx((1023.36 / 1000 + 21.5 / 20) / 2, abs=1e-4))
+    assert (score.pauses, score.mean_slowdown) == (1, pytest.approx((1023.36 / 1000 + 51.5 / 20) / 2, abs=1e-4))
     assert score.utilisation == pytest.approx(0.985)
 
 

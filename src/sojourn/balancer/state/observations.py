@@ -231,6 +231,7 @@ class TaskTracker:
             run_seconds=task.run_seconds,
             paused=self.is_paused(task, now),
             suspended=SUSPEND_HOLD in task.holds,
+            has_terminal=task.tty,
             since_change_seconds=now - self.changed_at,
         )
 
