@@ -19,6 +19,8 @@ from sojourn_migrator.linux import syscalls
 INOTIFY = b"anon_inode:inotify"
 _F_GETOWN_EX = 16
 _AT_HANDLE_FID, _AT_SYMLINK_FOLLOW, _HANDLE_BYTES = 0x200, 0x400, 128
+# A struct file_handle begins with the length of the handle and its type.
+_Handle, _MountId = ctypes.c_uint32 * (2 + _HANDLE_BYTES // 4), ctypes.c_int * 1
 _WATCH = re.compile(
     r"^inotify wd:(\w+) ino:(\w+) sdev:(\w+) mask:(\w+) \S+(?: fhandle-bytes:(\w+) fhandle-type:(\w+) f_handle:(\w+))?",
     re.MULTILINE,
@@ -106,10 +108,9 @@ def inotify_watches(pid: int, fd: int) -> Iterator[InotifyWatch]:
 def handle_of(link: bytes) -> bytes | None:
     """Return the struct file_handle by which inotify and fanotify name a file."""
     for flags in (_AT_HANDLE_FID, 0):  # They use the first encoding since Linux 6.5, and the second before.
-        handle = ctypes.create_string_buffer(struct.pack("II", _HANDLE_BYTES, 0), 8 + _HANDLE_BYTES)
-        mount_id = (ctypes.c_int * 1)()
-        if not libc.name_to_handle_at(syscalls.AT_FDCWD, link, handle, mount_id, flags | _AT_SYMLINK_FOLLOW):
-            return handle.raw[: 8 + struct.unpack_from("I", handle)[0]]
+        handle = _Handle(_HANDLE_BYTES)
+        if not libc.name_to_handle_at(syscalls.AT_FDCWD, link, handle, _MountId(), flags | _AT_SYMLINK_FOLLOW):
+            return bytes(handle)[: 8 + handle[0]]
     return None
 
 

@@ -3,11 +3,13 @@
 import os
 from enum import Enum, auto
 from functools import cached_property
+from typing import TypeVar
 
 from sojourn.model.homes import Home
 from sojourn.model.record import Record
 from sojourn.model.tasks import PRIVATE_FOLDERS
 
+T = TypeVar("T")
 SYSTEM_FOLDERS = tuple(
     b"/" + name
     for name in b"bin boot dev efi etc gnu lib lib32 lib64 libx32 nix opt proc run sbin snap sys usr var".split()
@@ -61,21 +63,21 @@ class FileView(Record, frozen=True, dict=True):
         kinds |= dict.fromkeys(home.folders, PathKind.HOME)
         for entry in home.paths:
             if not entry.target and (entry.file_system or entry.path.count(b"/") == 1):
-                kinds.setdefault(entry.path, _nearest(kinds, entry.path, PathKind.HOME))
+                kinds.setdefault(entry.path, nearest(kinds, entry.path, PathKind.HOME))
         mount_points = {entry.path for entry in home.paths if entry.file_system}
         for share in self.shares:
-            if _nearest(kinds, share, PathKind.HOME) is not PathKind.OWN and share not in home.local:
+            if nearest(kinds, share, PathKind.HOME) is not PathKind.OWN and share not in home.local:
                 kinds[share] = PathKind.SHARED
         # A folder of the home's that lies on a share needs no serving, unless the home has a disk mounted there.
         for folder in home.folders:
-            above = _nearest(kinds, os.path.dirname(folder), PathKind.HOME)
+            above = nearest(kinds, os.path.dirname(folder), PathKind.HOME)
             if above is PathKind.SHARED and folder not in mount_points:
                 del kinds[folder]
         return kinds | ({self.bound_folder: PathKind.HOME} if self.bound_folder else {})
 
     def kind(self, path: bytes) -> PathKind:
         """Return the kind of a path without symbolic links. A file directly in / is the present host's."""
-        return _nearest(self.folders, path, PathKind.SYSTEM)
+        return nearest(self.folders, path, PathKind.SYSTEM)
 
     def serves(self, path: bytes) -> bool:
         return self.server_of(path) is not None
@@ -94,7 +96,8 @@ class FileView(Record, frozen=True, dict=True):
         return kind in (PathKind.HOME, PathKind.SHARED) or (kind is PathKind.SYSTEM and not self.is_away)
 
 
-def _nearest(kinds: dict[bytes, PathKind], path: bytes, default: PathKind) -> PathKind:
-    while path and path not in kinds:
+def nearest(values: dict[bytes, T], path: bytes, default: T) -> T:
+    """Return the value of the path itself, or of the nearest folder above it that has one."""
+    while path and path not in values:
         path = path.rpartition(b"/")[0]
-    return kinds.get(path, default)
+    return values.get(path, default)

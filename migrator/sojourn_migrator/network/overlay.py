@@ -152,31 +152,33 @@ class Overlay:
 
     def make_namespace(self, link: str, address: str, segment: int) -> int:
         """Create a network namespace on a segment, and return its descriptor. The host's end of `link` is left down."""
+        fd = new_namespace()
+        try:
+            self.connect(fd, link, address, segment)
+        except BaseException:
+            os.close(fd)
+            raise
+        return fd
+
+    def connect(self, fd: int, link: str, address: str, segment: int) -> None:
+        """Put a namespace from `new_namespace` on a segment. The host's end of `link` is left down."""
         interface = IPv4Interface(address)
 
-        def make() -> int:
+        def work() -> None:
             with netlink() as host:
-                # This opens the netlink socket, which then stays in the host's namespace.
-                host.link_lookup(ifname="lo")
                 bridge = self._ensure_segment(host, segment) if self._connected else 0
-                fd = in_new_thread(_new_namespace)
-                try:
-                    mac, mtu = interface_names.mac_of(interface.ip).hex(":"), self.settings.mtu
-                    peer = {"ifname": interface_names.POD_LINK, "net_ns_fd": fd, "address": mac, "mtu": mtu}
-                    host.link("add", ifname=link, kind="veth", peer=peer, mtu=mtu, master=bridge)
-                    host.link("set", index=socket.if_nametoindex(link), ifalias=str(interface.ip))
-                    _disable_ipv6(link)
-                    if self._connected:
-                        host.route("replace", dst=f"{interface.ip}/32", oif=bridge, scope=_LINK_SCOPE)
-                        self._allow_pod(link, interface.ip, segment)
-                    in_new_thread(lambda: _configure_pod(fd, interface))
-                except BaseException:
-                    os.close(fd)
-                    raise
-            return fd
+                mac, mtu = interface_names.mac_of(interface.ip).hex(":"), self.settings.mtu
+                peer = {"ifname": interface_names.POD_LINK, "net_ns_fd": fd, "address": mac, "mtu": mtu}
+                host.link("add", ifname=link, kind="veth", peer=peer, mtu=mtu, master=bridge)
+                host.link("set", index=socket.if_nametoindex(link), ifalias=str(interface.ip))
+                _disable_ipv6(link)
+                if self._connected:
+                    host.route("replace", dst=f"{interface.ip}/32", oif=bridge, scope=_LINK_SCOPE)
+                    self._allow_pod(link, interface.ip, segment)
 
         with self._lock:
-            return in_new_thread(make)
+            in_new_thread(work)
+        in_new_thread(lambda: _configure_pod(fd, interface))
 
     def remove_link(self, link: str) -> None:
         """Remove a link now. It would go with its namespace, but only after the last socket there has timed out."""
@@ -311,9 +313,15 @@ class Overlay:
                 raise SojournError(f"{problem} Choose a range that the site does not use.", ErrorKind.USAGE)
 
 
-def _new_namespace() -> int:
-    syscalls.unshare(syscalls.CLONE_NEWNET)
-    return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+def new_namespace() -> int:
+    """Create a network namespace that has only its loopback, and return its descriptor."""
+
+    def create() -> int:
+        syscalls.unshare(syscalls.CLONE_NEWNET)
+        syscalls.set_link("lo", up=True)
+        return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+
+    return in_new_thread(create)
 
 
 def _disable_ipv6(link: str) -> None:
@@ -328,7 +336,6 @@ def _configure_pod(fd: int, interface: IPv4Interface) -> None:
         with suppress(FileNotFoundError):  # The kernel may lack IPv6 or MPTCP.
             Path("/proc/sys/net", name).write_text(str(value))
     with netlink() as pod:
-        pod.link("set", index=1, state="up")
         index = socket.if_nametoindex(interface_names.POD_LINK)
         pod.addr("add", index=index, address=str(interface.ip), prefixlen=interface.network.prefixlen)
         pod.link("set", index=index, state="up")

@@ -77,6 +77,10 @@ class TaskHandle(ABC):
         """Make the cgroup and the network namespace that the task needs, and return a descriptor of the latter."""
 
     @abstractmethod
+    def _connect_network(self, network_fd: int, spec: TaskSpec) -> None:
+        """Give that namespace its link and its address."""
+
+    @abstractmethod
     def is_running(self) -> bool: ...
 
     @abstractmethod
@@ -197,7 +201,8 @@ class TaskHandle(ABC):
             own_limit_bytes=int(self._environment.config.files.size_limit),
             vacate_seconds=float(self._environment.config.jobs.vacate_time),
         )
-        keeper_start.start(keeper_setup, KEEPER_SECONDS)
+        with keeper_start.starting(keeper_setup, KEEPER_SECONDS):
+            self._connect_network(network_fd, spec)
 
     async def connect(self) -> bool:
         """Connect to the keeper, and return False if there is none.

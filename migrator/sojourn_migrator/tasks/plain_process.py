@@ -33,6 +33,9 @@ class PlainProcess(TaskHandle):
     def _isolate(self, spec: TaskSpec) -> int:
         return os.open("/proc/self/ns/net", os.O_RDONLY)
 
+    def _connect_network(self, network_fd: int, spec: TaskSpec) -> None:
+        """Do nothing, since a plain process is in the host's network."""
+
     def is_running(self) -> bool:
         return process_info.is_alive(self._root)
 

@@ -11,6 +11,7 @@ from sojourn_migrator.inspection import open_files, sockets, udp_flows
 from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.messages import keeper
+from sojourn_migrator.network import overlay
 from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks.environment import PodEnvironment
 from sojourn_migrator.tasks.handle import TaskHandle
@@ -33,7 +34,10 @@ class Pod(TaskHandle):
         self.cgroup.set_cpu_weight(MAX_CPU_WEIGHT)  # A restore must not wait. `host.cpu_shares` lowers this afterwards.
         if spec.memory_limit_bytes:
             self.cgroup.limit_memory(spec.memory_limit_bytes)
-        return self._environment.overlay.make_namespace(self._link, spec.address, spec.segment)
+        return overlay.new_namespace()
+
+    def _connect_network(self, network_fd: int, spec: TaskSpec) -> None:
+        self._environment.overlay.connect(network_fd, self._link, spec.address, spec.segment)
 
     def is_running(self) -> bool:
         return self.has_keeper

@@ -13,7 +13,7 @@ from sojourn.model.tasks import innermost_folder, within
 from sojourn_migrator.keeper.host_writes.file_system_marks import FileSystemMarks
 from sojourn_migrator.keeper.host_writes.folder_marks import FolderMarks
 from sojourn_migrator.linux import fanotify, mount_table, syscalls
-from sojourn_migrator.messages.file_view import SYSTEM_FOLDERS, FileView, PathKind
+from sojourn_migrator.messages.file_view import SYSTEM_FOLDERS, FileView, PathKind, nearest
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID, SUPPORT_FOLDER, HostWrite
 
 _WRITES = fanotify.MODIFY | fanotify.CLOSE_WRITE
@@ -49,7 +49,7 @@ class HostWrites:
         self._top = _top_entries() if view and not view.servers and user.uid == 0 else None
         if view is None:
             return
-        self._view, self._unwatched = view, (*_KERNEL_FOLDERS, *_SOJOURNS_FOLDERS, os.getcwdb())
+        self._view, self._watched = view, _watched_folders(view)
         self._files = fanotify.unlimited_group(reports_names=False)
         self._whole, self._runs_as_root = FileSystemMarks(self._is_watched, self._record), user.uid == 0
         self._folders = FolderMarks(user, view.home.local, self._whole, self._is_watched, self._record)
@@ -95,9 +95,7 @@ class HostWrites:
         self._known_mounts = set(mounts.values())
 
     def _is_watched(self, path: bytes) -> bool:
-        view = self._view
-        is_system = within(path, (*SYSTEM_FOLDERS, *view.home.local)) and not within(path, self._unwatched)
-        return is_system and view.kind(path) in (PathKind.SYSTEM, PathKind.SHARED) and not view.serves(path)
+        return nearest(self._watched, path, False)
 
     def _read_writes(self) -> None:
         for pid, path in self._files.files():
@@ -113,6 +111,17 @@ class HostWrites:
                 host = self._view.home.host if self._view.sees_homes(path) else self._view.host
                 self._writes[point] = HostWrite(host, path)
                 self._files.mark(fanotify.REMOVE_MOUNT, _WRITES, point)
+
+
+def _watched_folders(view: FileView) -> dict[bytes, bool]:
+    """Return whether a folder is watched, for each folder at which that can change."""
+    system, unwatched = (*SYSTEM_FOLDERS, *view.home.local), (*_KERNEL_FOLDERS, *_SOJOURNS_FOLDERS, os.getcwdb())
+
+    def is_watched(folder: bytes) -> bool:
+        is_system = within(folder, system) and not within(folder, unwatched)
+        return is_system and view.kind(folder) in (PathKind.SYSTEM, PathKind.SHARED) and not view.serves(folder)
+
+    return {folder: is_watched(folder) for folder in (*system, *unwatched, *view.folders)}
 
 
 def _top_entries() -> set[tuple[bytes, int]]:
