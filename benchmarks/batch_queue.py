@@ -1,50 +1,18 @@
 """The batch queue beside Debian's Slurm on the same cores: short jobs, a long queue, and a second user's share."""
 
-import json
 import os
-import statistics
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import pairwise
-from pathlib import Path
 
+from benchmarks.beside_slurm import a_slurm, seconds_on_host
 from benchmarks.harness import Result, a_testbed
 from sojourn_testbed.base.installation import SLURM_FOLDER
-from tests.cluster.lab import PYTHON, Lab, until
-from tests.cluster.slurm_lab import SlurmLab
+from tests.cluster.lab import Lab, until
 
 EMPTY_JOBS, QUEUE_LENGTHS, CALLS = 1000, (10_000, 100_000), 11
 HEAD_START_SECONDS, SHARE_AFTER_SECONDS, WINDOW_SECONDS = 30, 60, 10
 CORES = len(os.sched_getaffinity(0))
-# From Slurm's High Throughput Computing Administration Guide. Its example's delays between scheduling runs suit
-# thousands of cores, and would leave a few cores idle most of the time, so they are 0 here.
-HIGH_THROUGHPUT = """
-AccountingStorageType=accounting_storage/none
-JobAcctGatherType=jobacct_gather/none
-JobCompType=jobcomp/none
-MaxJobCount=500000
-MessageTimeout=30
-MinJobAge=2
-PriorityType=priority/basic
-SchedulerType=sched/builtin
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,partition_job_depth=500,sched_max_job_start=200
-SlurmctldPort=6820-6823
-SlurmctldDebug=error
-SlurmdDebug=error
-"""
-# Timed on the host, since entering one takes longer than a command.
-_TIMER = """
-import json, subprocess, sys, time
-
-def seconds():
-    began = time.monotonic()
-    subprocess.run(sys.argv[2:], stdout=subprocess.DEVNULL, check=True)
-    return time.monotonic() - began
-
-print(json.dumps([seconds() for _ in range(int(sys.argv[1]))]))
-"""
 # It notes the number of each unit of work that it has done. A number that does not rise shows work done again.
 _WORKER = """
 import itertools, os
@@ -56,26 +24,11 @@ with open(f"work-{os.environ['USER']}-{index}", "a", buffering=1) as notes:
 """
 
 
-@contextmanager
-def _a_slurm(nodes: int, cpus: int) -> Iterator[SlurmLab]:
-    slurm = SlurmLab()
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            yield slurm.open(Path(folder), nodes, cpus, HIGH_THROUGHPUT, accounting=False)
-    finally:
-        slurm.close()
-
-
-def _seconds(cluster: Lab, *command: str, calls: int = 1) -> float:
-    timed = cluster.sh("h1", PYTHON, "-c", _TIMER, str(calls), *command, user="user1", timeout=3600)
-    return statistics.median(json.loads(timed.stdout))
-
-
 def empty_jobs() -> Iterator[Result]:
     sbatch = f"sbatch -J empty -a 1-{EMPTY_JOBS} -o /dev/null --wrap true"
-    with _a_slurm(1, CORES) as slurm:
+    with a_slurm(1, CORES) as slurm:
         # `sbatch --wait` would add up to 32 s of its own.
-        theirs = _seconds(slurm, "sh", "-ec", f'{sbatch}; while [ "$(squeue -h)" ]; do sleep 0.25; done')
+        theirs = seconds_on_host(slurm, "sh", "-ec", f'{sbatch}; while [ "$(squeue -h)" ]; do sleep 0.25; done')
         completed = slurm.sh("h1", "sdiag").stdout.partition("Jobs completed:")[2].split()[0]
         assert int(completed) == EMPTY_JOBS
     submissions = {
@@ -84,7 +37,7 @@ def empty_jobs() -> Iterator[Result]:
     }
     for name, submission in submissions.items():
         with a_testbed(hosts=1, config="") as lab:
-            ours = _seconds(lab, "sh", "-ec", f"{submission}; sojourn wait empty")
+            ours = seconds_on_host(lab, "sh", "-ec", f"{submission}; sojourn wait empty")
             assert not lab.complaints()
         detail = f"{ours:.1f} s against Slurm's {theirs:.1f} s, on {CORES} cores"
         yield Result(f"an array of {EMPTY_JOBS:,} empty jobs from {name}, against Slurm", ours / theirs, 1, "x", detail)
@@ -94,8 +47,8 @@ def _queue_times(cluster: Lab, fill: str, submit: str, listing: str) -> tuple[fl
     """Return the median times of a submission and of a listing, while every core is taken and the array waits."""
     cluster.sh("h1", "sh", "-c", fill, user="user1")
     until(lambda: len(list(cluster.shared.glob("began-*"))) >= CORES, "the first elements to start")
-    listing_seconds = _seconds(cluster, *listing.split(), calls=CALLS)
-    return _seconds(cluster, *submit.split(), calls=CALLS), listing_seconds
+    listing_seconds = seconds_on_host(cluster, *listing.split(), calls=CALLS)
+    return seconds_on_host(cluster, *submit.split(), calls=CALLS), listing_seconds
 
 
 def long_queue() -> Iterator[Result]:
@@ -104,7 +57,7 @@ def long_queue() -> Iterator[Result]:
         with a_testbed(hosts=1, config="") as lab:
             fill = f"sojourn submit --array 1-{length} --output began-%a -- sleep 3600"
             ours.append(_queue_times(lab, fill, "sojourn submit -- true", "sojourn ps"))
-        with _a_slurm(1, CORES) as slurm:
+        with a_slurm(1, CORES) as slurm:
             fill = f"sbatch -a 1-{length} -o began-%a --wrap 'sleep 3600'"
             theirs.append(_queue_times(slurm, fill, "sbatch --wrap true", "squeue"))
     for place, (command, slurms) in enumerate((("submit", "sbatch"), ("ps", "squeue"))):
@@ -160,7 +113,7 @@ def second_user() -> Iterator[Result]:
     with a_testbed(hosts=cores, cpus=1, config="") as lab:
         share, pace, lost = _share(lab, cores, f"sojourn submit {array} -- python3 worker.py", "sojourn cancel --all")
         assert not lab.complaints()
-    with _a_slurm(cores, 1) as slurm:
+    with a_slurm(cores, 1) as slurm:
         theirs, _, _ = _share(slurm, cores, f"sbatch {array} --wrap 'python3 worker.py'", "scancel --me")
     detail = f"{share:.1%} of the work on {cores} cores, where 50% is fair; under Slurm {theirs:.1%}"
     what = f"a second user's share after {SHARE_AFTER_SECONDS} s, off from fair by"
