@@ -15,7 +15,6 @@ from sojourn.model.hosts import HostAvailability, Sample
 from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.policy import balancing, learning
 from sojourn.simulator.pool import SAMPLING_RANK, SimulatedHost, SimulatedPool, SimulatedTask, Strategy, SubmittedJob
-from sojourn.text import GIB
 
 SAMPLE_SECONDS, ROUND_SECONDS = 1.0, 0.5
 _ROUND_OFFSET_SECONDS = ROUND_SECONDS / 2  # the mean wait from a sample to the next round
@@ -46,10 +45,7 @@ class SimulatedBalancer(Strategy):
         self._observed: dict[SimulatedHost, dict[str, _Observed]] = {host: {} for host in pool.hosts}
         self._queue: deque[tuple[SubmittedJob, policy.StartRequest, float]] = deque()
         self._first_since = 0.0
-        # A real balancer keeps what it has learned, so start with the cost of a move between idle hosts.
-        least_seconds = pool.costs.move_seconds(0)
-        rate = GIB / max(pool.costs.move_seconds(GIB) - least_seconds, 1e-6)
-        self._timing = policy.MoveTiming(least_seconds, rate)
+        self._timing = pool.costs.timing()
         self._views: dict[SimulatedHost, policy.HostView] = {}
         # Each host's tasks, as if all were very old and had not moved lately.
         self._aged: dict[SimulatedHost, list[policy.TaskView]] = {}

@@ -13,9 +13,8 @@ from sojourn.policy.turns import MIN_RUN_SECONDS
 from sojourn.simulator.balancer import ROUND_SECONDS
 from sojourn.simulator.pool import SimulationSettings
 from sojourn.simulator.workload import UNLIMITED_BYTES, Job
-from sojourn.text import GIB
 
-_DECAY_SECONDS = 86400 / log(2)  # for the default of `queue.half_life`
+DECAY_SECONDS = 86400 / log(2)  # for the default of `queue.half_life`
 
 
 @dataclass(eq=False, slots=True)
@@ -48,8 +47,7 @@ class BatchPool:
             policy.HostView(f"h{number + 1}", machine.cores, 0.0, UNLIMITED_BYTES)
             for number, machine in enumerate(settings.machines)
         )
-        least_seconds = self._costs.move_seconds(0)
-        self._timing = policy.MoveTiming(least_seconds, GIB / max(self._costs.move_seconds(GIB) - least_seconds, 1e-6))
+        self._timing = self._costs.timing()
         self._waiting: dict[str, _Job] = {}
         self._started: dict[str, _Job] = {}
         self._heads: dict[int, tuple[_Job, float]] = {}  # each user's first waiting job, and since when it is first
@@ -78,19 +76,19 @@ class BatchPool:
                 self._submit(arrived)
                 arrived, has_changed = arrived + 1, True
             if now == next_round:
-                next_round = _round_after(self._round())
+                next_round = round_after(self._round())
             elif has_changed:
-                next_round = min(next_round, _round_after(now))
+                next_round = min(next_round, round_after(now))
 
     def _advance(self, now: float) -> bool:
         """Let time pass, and return whether a job has ended."""
         seconds, count = now - self._now, len(self._started)
-        kept = exp(-seconds / _DECAY_SECONDS)
+        kept = exp(-seconds / DECAY_SECONDS)
         for uid in self._recent:
             self._recent[uid] *= kept
         for name, job in list(self._started.items()):
             if not job.is_paused:
-                self._recent[job.job.home] += job.job.tasks * _DECAY_SECONDS * (1 - kept)
+                self._recent[job.job.home] += job.job.tasks * DECAY_SECONDS * (1 - kept)
                 if self._now + job.left_seconds <= now:
                     self.end_times[job.number] = now
                     del self._started[name]
@@ -211,5 +209,5 @@ class BatchPool:
                 job.left_seconds += (job in frozen) * self._costs.freeze.seconds_for(job.size_bytes)
 
 
-def _round_after(seconds: float) -> float:
+def round_after(seconds: float) -> float:
     return (floor(seconds / ROUND_SECONDS) + 1) * ROUND_SECONDS if seconds < inf else inf

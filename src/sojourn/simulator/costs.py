@@ -1,7 +1,8 @@
 """The time that starts and moves take. The defaults were measured with `python -m benchmarks costs`."""
 
 from sojourn.model.record import Record
-from sojourn.text import MIB
+from sojourn.policy import MoveTiming
+from sojourn.text import GIB, MIB
 
 BASE_BYTES = 16 * MIB
 
@@ -30,6 +31,11 @@ class Costs(Record, frozen=True):
         """Return the time from the order to move until the task runs again, if both hosts are idle."""
         cpu_seconds = max(self.source.seconds_for(size_bytes), self.destination.seconds_for(size_bytes))
         return cpu_seconds + self.freeze.seconds_for(size_bytes)
+
+    def timing(self) -> MoveTiming:
+        """Return what a balancer would have learned from moves between idle hosts."""
+        least_seconds = self.move_seconds(0)
+        return MoveTiming(least_seconds, GIB / max(self.move_seconds(GIB) - least_seconds, 1e-6))
 
 
 FREE = Costs(0.0, 0.0, LinearCost(0.0), LinearCost(0.0), LinearCost(0.0), 0.0)

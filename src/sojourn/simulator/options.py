@@ -39,11 +39,16 @@ def hosts_for_trace(trace: Trace, path: Path) -> tuple[Machine, ...]:
     return (Machine(),) * trace.hosts
 
 
+def check_alike(machines: tuple[Machine, ...], option: str) -> None:
+    """Refuse speeds and memory sizes, which the option's simulation does not model."""
+    if any(one.speed != machines[0].speed or one.memory_bytes != UNLIMITED_BYTES for one in machines):
+        problem = f"With {option}, all hosts are equally fast and have ample memory."
+        raise SojournError(f"{problem} Give --hosts only a number and cores, like 8,cores=16.", ErrorKind.USAGE)
+
+
 def check_batch_pool(trace: Trace, machines: tuple[Machine, ...]) -> None:
     """Refuse hosts that the simulated batch queue does not model, or on which some job could never start."""
-    if any(one.speed != machines[0].speed or one.memory_bytes != UNLIMITED_BYTES for one in machines):
-        problem = "With --batch, all hosts are equally fast and have ample memory."
-        raise SojournError(f"{problem} Give --hosts only a number and cores, like 8,cores=16.", ErrorKind.USAGE)
+    check_alike(machines, "--batch")
     if (widest := max(job.tasks for job in trace.jobs)) > (cores := sum(one.cores for one in machines)):
         problem = f"A job has {widest:,} tasks, and would wait for ever on {cores:,} core{'s' * (cores > 1)}."
         raise SojournError(f"{problem} Give more with --hosts.", ErrorKind.USAGE)

@@ -28,6 +28,10 @@ class Clock:
             self.now, _, _, action = heappop(self._due)
             action()
 
+    def stop(self) -> None:
+        """Drop the actions that have been scheduled, so that `run` returns."""
+        self._due.clear()
+
 
 class Processor:
     """Shares a host's cores equally among its runnable threads.
@@ -62,6 +66,11 @@ class Processor:
             self._catch_up()
             self._speed = speed
             self._set_timer()
+
+    def set_cores(self, cores: int) -> None:
+        self._catch_up()
+        self._cores = cores
+        self._set_timer()
 
     def _catch_up(self) -> None:
         now = self._clock.now

@@ -1,6 +1,7 @@
 """Tests the `sojourn simulate` command."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from sojourn.simulator.comparison import POLICIES
+from sojourn.simulator.owners import comparison as owned
 
 SOJOURN = Path(sys.executable).with_name("sojourn")
 
@@ -48,6 +50,44 @@ def test_a_batch_queue_is_compared_with_easy(simulate):
     assert "MEAN BOUNDED SLOWDOWN" in simulate("--batch", "--plot", "out.svg").stdout
 
 
+def test_a_trace_is_replayed_among_owners(simulate):
+    report = json.loads(simulate("--owners", "--free", "--json").stdout)
+    assert (report["trace"], report["jobs"], report["hosts"], report["task_bytes"]) == ("jobs.csv", 3, 20, 1 << 30)
+    rows = {row["policy"]: row for row in report["policies"]}
+    assert list(rows) == list(owned.POLICIES)
+    assert rows["clairvoyant"]["mean_response_seconds"] == pytest.approx(20.5 / 3, abs=0.001)
+
+
+def without_trace(*options):
+    return subprocess.run([SOJOURN, "simulate", *options], capture_output=True, text=True, check=False)
+
+
+def test_without_a_trace_the_jobs_are_drawn_from_the_seed():
+    options = ("--owners", "--hosts", "8,cores=4", "--policy", "kill,clairvoyant", "--seed")
+    first, again, other = (without_trace(*options, seed).stdout for seed in "112")
+    assert first == again != other
+    assert re.search(r"^over a day +kill +> [\d,.]+ h .* (\d+) of \1$", first, re.MULTILINE)
+    assert re.search(r"^up to 1 hour +clairvoyant +1\.\d\d h .* none +0\.0 +0 of", first, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ((), "Give a TRACE"),
+        (("--owners", "--first", "5"), "--first needs a TRACE"),
+        (("--owners", "--hosts", "201"), "at most 200 hosts"),
+        (("--owners", "--load-factor", "100"), "at most 100,000 tasks"),
+        (("--owners", "--hosts", "2", "--load-factor", "100"), "tasks at once"),
+        (("--owners", "--hosts", "1", "--load-factor", "0.01", "--seed", "3"), "no job"),
+    ],
+)
+def test_a_simulation_without_a_trace_has_limits(options, complaint):
+    done = without_trace(*options)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2
+    assert complaint in line
+
+
 def test_the_plot_shows_a_files_name_as_text(simulate, tmp_path):
     simulate("--free", "--plot", "out.svg", name="<b>&\x1b.csv")
     texts = [one.text for one in ElementTree.parse(tmp_path / "out.svg").findall("{*}text")]
@@ -64,6 +104,11 @@ def test_the_plot_shows_a_files_name_as_text(simulate, tmp_path):
         (("--load-factor", "nan"), "from 0.01 to 100"),
         (("--batch", "--hosts", "2,memory=1G"), "ample memory"),
         (("--plot", "out.png"), "ends in .svg"),
+        (("--seed", "1"), "--seed needs --owners"),
+        (("--owners", "--batch"), "--batch does not go with --owners"),
+        (("--owners", "--policy", "easy"), "Choose from kill"),
+        (("--owners", "--checkpoint-every", "0"), "1s or more"),
+        (("--owners", "--hosts", "2,memory=1G"), "ample memory"),
     ],
 )
 def test_a_wrong_option_gets_one_line(simulate, options, complaint):
