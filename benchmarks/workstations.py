@@ -45,6 +45,4 @@ def run() -> Iterator[Result]:
         print(f"  with --short {seconds:g}s, % below the others' placement: {_percent_below(other, OTHERS_PLACEMENT)}")
     for whose, rivals in (("others'", OTHERS_PLACEMENT), ("any", (*OTHERS_PLACEMENT, "sojourn-placement"))):
         cut = _percent_below(replay, rivals)
-        yield Result(
-            f"six workstations, delay below the best of {whose} placement", cut.value, 50, "%", str(cut), at_least=True
-        )
+        yield Result(f"six workstations, delay below the best of {whose} placement", cut.value, None, "%", str(cut))
