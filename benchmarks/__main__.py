@@ -5,7 +5,7 @@ import sys
 
 BENCHMARKS = ("freeze", "balance", "footprint", "answers", "check", "native", "suspend", "overlay", "lockstep")
 BENCHMARKS += ("checkpoint", "aftermath", "programs", "wander", "courtesy", "admission", "failover", "scale", "churn")
-BENCHMARKS += ("costs", "planning", "workstations", "opportunity", "archives", "backfilling")
+BENCHMARKS += ("costs", "planning", "workstations", "opportunity", "archives", "backfilling", "owners", "office")
 BENCHMARKS += ("packets", "startup", "interrupting", "release", "own_folders", "home_files", "increments", "restart")
 BENCHMARKS += ("batch_queue", "accounting", "starts")
 

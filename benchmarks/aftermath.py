@@ -4,14 +4,17 @@ import json
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.harness import Result, a_testbed
+from benchmarks.pairs import TURNS, Table, decide
 from sojourn_migrator.memory import layout
 from tests.cluster.lab import Lab, until
 
-MIB, WINDOW_SECONDS, LATER_SECONDS, AFTER_SECONDS = 1024, 20, 60, 10
+MIB, WINDOW_SECONDS, LATER_SECONDS, AFTER_SECONDS = 1024, 10, 60, 10
+BATCH_PAIRS, MOST_PAIRS = 8, 96
 _ECHO = """if True:
     import socket
     server = socket.socket(type=socket.SOCK_DGRAM)
@@ -44,7 +47,7 @@ def _times(lab: Lab, name: str, job: str) -> list[float]:
     return list(map(float, lab.logs_of(job).split()))
 
 
-def _step(times: Sequence[float], start: float, seconds: float = WINDOW_SECONDS) -> float:
+def _step(times: Sequence[float], start: float, seconds: float) -> float:
     return statistics.median(b - a for a, b in pairwise(times) if start <= a < start + seconds)
 
 
@@ -53,25 +56,33 @@ def _huge_mib(lab: Lab, host: str, job: str) -> int:
     return sum(layout.sizes(pid, "smaps_rollup")["AnonHugePages"] for pid in pod.processes()) >> 20
 
 
-def _speed(lab: Lab) -> Iterator[Result]:
-    """Each time beside a twin that never moves and whose memory is as old: a virtual machine's gets faster with age."""
-    moved, twin = _start(lab, "moved"), _start(lab, "first")
-    began, huge_mib = time.time(), _huge_mib(lab, "h1", moved)
-    time.sleep(WINDOW_SECONDS)
-    first = _times(lab, "first", twin)
+def _later_speeds(lab: Lab) -> Iterator[float]:
+    """Compare each moved program with a twin whose memory is as old, as a virtual machine's gets faster with age."""
+    table, pairs = Table(lab, "reads", 2 * BATCH_PAIRS), []
+    for pair in range(BATCH_PAIRS):
+        seat, twin_seat = 2 * pair + pair % 2, 2 * pair + 1 - pair % 2
+        moved = lab.start(*table.command(seat))
+        table.await_ready(seat)
+        lab.move(moved, "h2")
+        pairs.append((moved, lab.start(*table.command(twin_seat), on="h2")))
+        table.await_ready(twin_seat)
+    time.sleep(LATER_SECONDS)
+    table.measure(WINDOW_SECONDS)
+    for jobs in pairs:
+        lab.sh("h1", "sojourn", "wait", *jobs)
+        yield table.ratio(*map(lab.logs_of, jobs))
+
+
+def _lost_work(lab: Lab) -> Iterator[Result]:
+    moved = _start(lab, "moved")
+    huge_mib = _huge_mib(lab, "h1", moved)
     (move,) = lab.move(moved, "h2")
     time.sleep(AFTER_SECONDS)
-    twin, later = _start(lab, "second"), move["started_at"] + move["total_seconds"] + LATER_SECONDS
-    time.sleep(later + WINDOW_SECONDS - time.time())
-    detail = f"{_huge_mib(lab, 'h2', moved)} MiB in huge pages, and {huge_mib} before"
-    times, second = _times(lab, "moved", moved), _times(lab, "second", twin)
-    slower, drift = _step(times, later) / _step(times, began), _step(second, later) / _step(first, began)
-    detail = f"{slower:.3f} by itself, and the twins {drift:.3f}; {detail}"
-    yield Result("a step a minute after the move, beside one before", slower / drift, 1.03, "x", detail)
-
+    yield Result("memory in huge pages after the move", _huge_mib(lab, "h2", moved), None, " MiB", f"{huge_mib} before")
+    times = _times(lab, "moved", moved)
     frozen_at = move["started_at"] + sum(phase["seconds"] for phase in move["phases"] if not phase["frozen"])
     resumed_at = frozen_at + move["freeze_seconds"]
-    alone = _step(times, resumed_at + AFTER_SECONDS / 2, AFTER_SECONDS / 2)  # with no twin beside it
+    alone = _step(times, resumed_at + AFTER_SECONDS / 2, AFTER_SECONDS / 2)
     for when, start, end in (
         ("before", move["started_at"], frozen_at),
         ("after", resumed_at, resumed_at + AFTER_SECONDS),
@@ -104,5 +115,8 @@ def _round_trips(lab: Lab) -> Iterator[Result]:
 def run() -> Iterator[Result]:
     with a_testbed(hosts=2) as lab:
         lab.compile(Path(__file__).with_name("strider.c"))
-        yield from _speed(lab)
+        lab.compile(TURNS)
+        what = "a step a minute after the move, beside a twin that has not moved"
+        yield decide(what, partial(_later_speeds, lab), 1.03, MOST_PAIRS)
+        yield from _lost_work(lab)
         yield from _round_trips(lab)

@@ -22,18 +22,20 @@ class Result:
     unit: str
     detail: str = ""
     at_least: bool = False  # then `most` is the least
+    is_decided: bool = True  # False if the target lies within the measurement's uncertainty
 
     @property
     def met(self) -> bool:
         if self.most is None:
             return True
-        return self.value >= self.most if self.at_least else self.value <= self.most
+        return self.is_decided and (self.value >= self.most if self.at_least else self.value <= self.most)
 
     def __str__(self) -> str:
         if self.most is None:
             return f"       {self.what}: {self.value:.3f}{self.unit}. {self.detail}"
         figures = f"{self.value:.3f}{self.unit} (at {'least' if self.at_least else 'most'} {self.most:g}{self.unit})"
-        return f"{'met   ' if self.met else 'MISSED'} {self.what}: {figures}. {self.detail}"
+        verdict = "met   " if self.met else "MISSED" if self.is_decided else "UNSURE"
+        return f"{verdict} {self.what}: {figures}. {self.detail}"
 
 
 @contextmanager
