@@ -74,5 +74,6 @@ def run() -> Iterator[Result]:
     for factor in OTHER_LOADS:
         print(f"With {factor:g} times the load, in {len(OTHER_SEEDS)} seeds:", flush=True)
         stories = _stories(OTHER_SEEDS, factor)
-        runs = {policy: _simulate(stories, policy) for policy in comparison.POLICIES}
+        # The batch queue takes too long to simulate in a pool that is often full.
+        runs = {policy: _simulate(stories, policy) for policy in comparison.POLICIES if policy != "sojourn-submit"}
         yield from _compared(runs, f" at {factor:g} times the load", None)
