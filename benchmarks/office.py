@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.harness import Result, a_testbed
 from sojourn.simulator.owners import comparison
-from sojourn.simulator.owners.office import Change, Use
+from sojourn.simulator.owners.office import Change, HostUse
 from sojourn.simulator.owners.pool import Story, Workstation
 from sojourn.simulator.workload import Job
 from sojourn.text import MIB
@@ -15,7 +15,7 @@ from tests.cluster.lab import Lab
 
 SHARE, IDLE_SECONDS, LEAD_SECONDS, MOST_PERCENT = 0.3, 2, 3.0, 15
 CONFIG = f'[hosts."*"]\nyield_to_owner = true\nidle_time = "{IDLE_SECONDS}s"\n'
-OPEN, OWNED, ASLEEP = Use.OPEN, Use.OWNED, Use.ASLEEP
+OPEN, OWNED, ASLEEP = HostUse.OPEN, HostUse.OWNED, HostUse.ASLEEP
 # All owners are present from 18 to 22 s, and h1 sleeps through the night. Each job finds just one free host.
 DAYS = {
     "h1": ((8, OWNED), (24, OPEN), (28, OWNED), (34, ASLEEP), (56, OWNED), (72, OPEN)),

@@ -48,7 +48,7 @@ def report(
     print_table(_HEADINGS, [_row(score) for score in scores])
 
 
-def _row(score: comparison.Score) -> tuple[str, ...]:
+def _row(score: comparison.LengthScore) -> tuple[str, ...]:
     over = "> " if score.unfinished else ""
     return (
         "over a day" if score.length == "week" else f"up to 1 {score.length}",

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sojourn.simulator.costs import FREE, Costs, LinearCost
 from sojourn.simulator.owners import balancer, comparison, office
-from sojourn.simulator.owners.office import DAY, HOUR, WEEK, Change, Use
+from sojourn.simulator.owners.office import DAY, HOUR, WEEK, Change, HostUse
 from sojourn.simulator.owners.pool import Story, Workstation
 from sojourn.simulator.workload import Job, Machine
 from sojourn_migrator.host import availability
@@ -18,7 +18,7 @@ SOJOURNS = ("sojourn-run", "sojourn-submit")
 
 def host(cores=1, **times):
     """Return a workstation that changes at the given times, as in `owned=[10], open=[20]`."""
-    return Workstation(cores, sorted(Change(at, Use(use)) for use, seconds in times.items() for at in seconds))
+    return Workstation(cores, sorted(Change(at, HostUse(use)) for use, seconds in times.items() for at in seconds))
 
 
 def outcomes(policy, hosts, *jobs, costs=FREE):
@@ -94,7 +94,7 @@ def test_every_job_ends_and_no_policy_beats_the_clairvoyant_one(seed):
     assert all(one.response_seconds > one.cpu_seconds - 0.001 for own in results.values() for one in own)
 
 
-@pytest.mark.parametrize("pool", [balancer.RunJobs, balancer.BatchJobs])
+@pytest.mark.parametrize("pool", [balancer.SojournRun, balancer.SojournSubmit])
 def test_skipping_idle_rounds_hardly_changes_the_result(pool):
     class EveryRound(pool):
         skips_idle_rounds = False
@@ -108,22 +108,22 @@ def test_skipping_idle_rounds_hardly_changes_the_result(pool):
 def test_owners_have_the_habits_that_the_sources_give():
     owners = [office.owner_changes(0, number, 20 * WEEK, idle_seconds=0) for number in range(20)]
     spans = [(one, after.at_seconds) for changes in owners for one, after in pairwise(changes)]
-    stays = [(one.at_seconds, end) for one, end in spans if one.use is Use.OWNED]
+    stays = [(one.at_seconds, end) for one, end in spans if one.use is HostUse.OWNED]
     assert all(began % WEEK < 5 * DAY and began % DAY >= 8 * HOUR and end % DAY <= 18 * HOUR for began, end in stays)
     # Only what begins in the morning is hardly ever cut short by the end of the day.
     early = [(one.use, end - one.at_seconds) for one, end in spans if one.at_seconds % DAY < 11 * HOUR]
-    for use, minutes in ((Use.OWNED, 72.8), (Use.OPEN, 42.6)):
+    for use, minutes in ((HostUse.OWNED, 72.8), (HostUse.OPEN, 42.6)):
         lengths = [seconds for kind, seconds in early if kind is use and seconds < 10 * HOUR]
         assert fmean(lengths) / 60 == pytest.approx(minutes, rel=0.05)
-    nights = [one.use is Use.ASLEEP for one, end in spans if one.at_seconds // DAY < end // DAY]
+    nights = [one.use is HostUse.ASLEEP for one, end in spans if one.at_seconds // DAY < end // DAY]
     assert fmean(nights) == pytest.approx(0.44, abs=0.03)
 
 
 def test_a_host_opens_only_after_the_real_idle_time():
     assert office.IDLE_SECONDS == availability.IDLE_SECONDS
     at_once, later = (office.owner_changes(0, 0, WEEK, seconds) for seconds in (0, office.IDLE_SECONDS))
-    long_breaks = [one for one, after in pairwise(at_once) if one.use is Use.OPEN and after[0] - one[0] > 600]
-    assert [one.at_seconds for one in later[:-1] if one.use is Use.OPEN] == [at + 600 for at, _ in long_breaks]
+    long_breaks = [one for one, after in pairwise(at_once) if one.use is HostUse.OPEN and after[0] - one[0] > 600]
+    assert [one.at_seconds for one in later[:-1] if one.use is HostUse.OPEN] == [at + 600 for at, _ in long_breaks]
 
 
 def test_jobs_of_each_length_make_up_a_third_of_the_load():

@@ -11,12 +11,12 @@ from sojourn import policy
 from sojourn.model.hosts import HostState
 from sojourn.simulator.balancer import SAMPLE_SECONDS
 from sojourn.simulator.batch_pool import DECAY_SECONDS, round_after
-from sojourn.simulator.owners.office import Use
+from sojourn.simulator.owners.office import HostUse
 from sojourn.simulator.owners.pool import DECISION_RANK, Guest, Host, OwnedPool, Story
 from sojourn.simulator.processor import Action
 from sojourn.simulator.workload import UNLIMITED_BYTES
 
-_STATES = {Use.OPEN: HostState.UP, Use.OWNED: HostState.OWNED, Use.ASLEEP: HostState.DRAINING}
+_STATES = {HostUse.OPEN: HostState.UP, HostUse.OWNED: HostState.OWNED, HostUse.ASLEEP: HostState.DRAINING}
 _MEASURING_SECONDS = 2 * SAMPLE_SECONDS  # The monitor needs two samples of a new task.
 
 
@@ -39,7 +39,7 @@ class _Task:
     is_saved: bool = False
 
 
-class RunJobs(OwnedPool):
+class SojournRun(OwnedPool):
     """Carries out what `plan` decides for jobs that share the open hosts' processors."""
 
     is_batch = False
@@ -65,9 +65,9 @@ class RunJobs(OwnedPool):
         self.clock.at(self.clock.now + self._costs.submit_seconds, enqueue)
 
     def use_changed(self, host: Host) -> None:
-        self._views[host] = replace(self._views[host], state=_STATES[host.use], going_down=host.use is Use.ASLEEP)
+        self._views[host] = replace(self._views[host], state=_STATES[host.use], going_down=host.use is HostUse.ASLEEP)
         for task in [self._tasks[_id(guest)] for guest in host.guests]:
-            task.is_held &= host.use is not Use.OPEN
+            task.is_held &= host.use is not HostUse.OPEN
             self._update(task)
         self._changed()
 
@@ -77,7 +77,7 @@ class RunJobs(OwnedPool):
 
     def _update(self, task: _Task) -> None:
         """Run or stop the task. A real guest goes on at idle priority until it has left, but that is not counted."""
-        is_open = task.guest.host is not None and task.guest.host.use is Use.OPEN
+        is_open = task.guest.host is not None and task.guest.host.use is HostUse.OPEN
         self.set_running(task.guest, is_open and not (task.is_frozen or task.is_paused))
 
     def _changed(self) -> None:
@@ -113,7 +113,7 @@ class RunJobs(OwnedPool):
 
     def _is_uneven(self) -> bool:
         """Return whether some task shares a core, and would have more of one on another host."""
-        loads = {host: 0 for host in self.hosts if host.use is Use.OPEN}
+        loads = {host: 0 for host in self.hosts if host.use is HostUse.OPEN}
         for task in self._tasks.values():
             if (host := task.destination or task.guest.host) in loads and not task.is_paused:
                 loads[host] += 1
@@ -258,7 +258,7 @@ class RunJobs(OwnedPool):
         host.processor.add(cpu_seconds, then)
 
 
-class BatchJobs(RunJobs):
+class SojournSubmit(SojournRun):
     """Carries out what `plan` decides for jobs that each ask for a core of their own."""
 
     is_batch = True

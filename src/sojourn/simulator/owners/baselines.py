@@ -6,7 +6,7 @@ checkpoint or a restore.
 
 from heapq import heappop, heappush
 
-from sojourn.simulator.owners.office import Use
+from sojourn.simulator.owners.office import HostUse
 from sojourn.simulator.owners.pool import Guest, Host, OwnedPool, Story
 from sojourn.simulator.processor import Processor
 
@@ -24,8 +24,8 @@ class _Slots(OwnedPool):
 
     def use_changed(self, host: Host) -> None:
         for guest in list(host.guests):
-            self.set_running(guest, host.use is Use.OPEN)
-            if host.use is not Use.OPEN:
+            self.set_running(guest, host.use is HostUse.OPEN)
+            if host.use is not HostUse.OPEN:
                 self.interrupted(guest)
         self.dispatch()
 
@@ -40,7 +40,7 @@ class _Slots(OwnedPool):
         heappush(self.queue, (guest.left_seconds, guest.number, guest))
 
     def dispatch(self) -> None:
-        open_hosts = (host for host in self.hosts if host.use is Use.OPEN) if self.queue else ()
+        open_hosts = (host for host in self.hosts if host.use is HostUse.OPEN) if self.queue else ()
         for host in sorted(open_hosts, key=lambda host: host.changed_at):
             while self.queue and len(host.guests) < host.cores:
                 self.start_next(host)
@@ -68,7 +68,7 @@ class Kill(_Slots):
         return done_seconds
 
 
-class Checkpoint(Kill):
+class PeriodicCheckpoints(Kill):
     """Kills a job, and continues it from its last periodic checkpoint."""
 
     def unsaved_seconds(self, done_seconds: float) -> float:
@@ -89,7 +89,7 @@ class EvenShare(OwnedPool):
         self.set_running(guest, self._all.cores > 0)
 
     def use_changed(self, host: Host) -> None:
-        self._all.cores = sum(one.cores for one in self.hosts if one.use is Use.OPEN)
+        self._all.cores = sum(one.cores for one in self.hosts if one.use is HostUse.OPEN)
         self._all.processor.set_cores(max(1, self._all.cores))
         for guest in self._all.guests:
             self.set_running(guest, self._all.cores > 0)
@@ -108,7 +108,7 @@ class Clairvoyant(_Slots):
     def dispatch(self) -> None:
         super().dispatch()
         while self.queue:
-            running = ((guest, host) for host in self.hosts if host.use is Use.OPEN for guest in host.guests)
+            running = ((guest, host) for host in self.hosts if host.use is HostUse.OPEN for guest in host.guests)
             longest = max(running, key=lambda pair: pair[0].left_seconds, default=None)
             if longest is None or longest[0].left_seconds <= self.queue[0][0]:
                 return

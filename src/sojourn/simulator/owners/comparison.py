@@ -15,9 +15,9 @@ from sojourn.simulator.workload import Job, Machine
 POLICIES: dict[str, type[OwnedPool]] = {
     "kill": baselines.Kill,
     "suspend": baselines.Suspend,
-    "checkpoint": baselines.Checkpoint,
-    "sojourn-run": balancer.RunJobs,
-    "sojourn-submit": balancer.BatchJobs,
+    "checkpoint": baselines.PeriodicCheckpoints,
+    "sojourn-run": balancer.SojournRun,
+    "sojourn-submit": balancer.SojournSubmit,
     "even-share": baselines.EvenShare,
     "clairvoyant": baselines.Clairvoyant,
 }
@@ -27,7 +27,7 @@ LENGTHS = {"hour": (0.0, office.HOUR), "day": (office.HOUR, office.DAY), "week":
 _EXTRA_SECONDS = 4 * office.WEEK  # how long a simulation goes on after the last job could have ended
 
 
-class Score(Record, frozen=True):
+class LengthScore(Record, frozen=True):
     """Summarises how the jobs of one length fared under one policy. The means are for one job."""
 
     policy: str
@@ -65,7 +65,7 @@ def simulate(story: Story, policy: str) -> list[Outcome]:
     return POLICIES[policy](story).run()
 
 
-def scores(policy: str, outcomes: Sequence[Outcome]) -> list[Score]:
+def scores(policy: str, outcomes: Sequence[Outcome]) -> list[LengthScore]:
     """Return a score for each length that some job has."""
     result = []
     for length, (above, most) in LENGTHS.items():
@@ -73,5 +73,5 @@ def scores(policy: str, outcomes: Sequence[Outcome]) -> list[Score]:
             cpu, responses, finished, lost, moves = zip(*own, strict=True)
             slow = sorted(responses)[len(own) * 95 // 100]
             figures = (round(one, 3) for one in (fmean(cpu), fmean(responses), slow, fmean(lost), fmean(moves)))
-            result.append(Score(policy, length, len(own), len(own) - sum(finished), *figures))
+            result.append(LengthScore(policy, length, len(own), len(own) - sum(finished), *figures))
     return result

@@ -20,7 +20,7 @@ JOB_SECONDS = (HOUR, DAY, WEEK)
 LOAD = 0.1  # the share of all cores' time that the jobs need, in equal parts for each length
 
 
-class Use(Enum):
+class HostUse(Enum):
     """What a workstation is doing. Guests run only while it is open."""
 
     OPEN = "open"
@@ -32,7 +32,7 @@ class Change(NamedTuple):
     """The moment at which a workstation's use changes. Before its first change, a workstation is open."""
 
     at_seconds: float
-    use: Use
+    use: HostUse
 
 
 def owner_changes(seed: int, host: int, end_seconds: float, idle_seconds: float = IDLE_SECONDS) -> list[Change]:
@@ -44,10 +44,10 @@ def owner_changes(seed: int, host: int, end_seconds: float, idle_seconds: float 
             if changes and changes[-1].at_seconds >= began:  # The owner is back before the host has opened.
                 changes.pop()
             else:
-                changes.append(Change(began, Use.OWNED))
-            changes.append(Change(ended + idle_seconds, Use.OPEN))
+                changes.append(Change(began, HostUse.OWNED))
+            changes.append(Change(ended + idle_seconds, HostUse.OPEN))
         if draw.random() < SLEEPING_SHARE:
-            changes[-1] = Change(stays[-1][1], Use.ASLEEP)
+            changes[-1] = Change(stays[-1][1], HostUse.ASLEEP)
     return changes
 
 

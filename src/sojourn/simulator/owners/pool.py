@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sojourn.model.record import Record
 from sojourn.simulator.costs import Costs
-from sojourn.simulator.owners.office import HOUR, Change, Use
+from sojourn.simulator.owners.office import HOUR, Change, HostUse
 from sojourn.simulator.processor import Clock, Processor, Thread
 from sojourn.simulator.workload import Job
 from sojourn.text import GIB
@@ -52,7 +52,7 @@ class Host:
     name: str
     cores: int
     processor: Processor
-    use: Use = Use.OPEN
+    use: HostUse = HostUse.OPEN
     changed_at: float = 0.0
     guests: list["Guest"] = field(default_factory=list)
 
@@ -123,7 +123,7 @@ class OwnedPool:
             guest.host.processor.remove(guest.thread)
             guest.thread = None
 
-    def _change(self, host: Host, use: Use) -> None:
+    def _change(self, host: Host, use: HostUse) -> None:
         host.use, host.changed_at = use, self.clock.now
         self.use_changed(host)
 
