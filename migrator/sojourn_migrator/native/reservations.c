@@ -1,9 +1,10 @@
 /*
  * Keeps CRIU from spending memory on address space that a task has reserved and not used. V8 and GHC reserve a
- * terabyte, and CRIU would treat that as memory in two places. This file is a part of the CRIU preload library.
+ * terabyte, and CRIU would treat that as memory in three places. This file is a part of the CRIU preload library.
  */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -12,6 +13,15 @@
 #include <unistd.h>
 
 #define LONG_LIST_BYTES (1 << 20)
+
+void *__libc_malloc(size_t size);
+void __libc_free(void *memory);
+
+/* The header of each allocation that libc has refused. CRIU has one thread, and never reallocates these. */
+static struct huge {
+	struct huge *next;
+	size_t size;
+} *huge_areas;
 
 /* The latest area that CRIU shares with its parasite, the code that it injects into a process that it dumps. */
 static const char *parasite_start, *parasite_end;
@@ -39,6 +49,37 @@ int munmap(void *address, size_t size)
 	if (address == parasite_start)
 		parasite_start = parasite_end = NULL;
 	return syscall(SYS_munmap, address, size);
+}
+
+/*
+ * Retry a huge allocation with MAP_NORESERVE. A lazy dump allocates the list that memcpy() below describes, and the
+ * kernel refuses that if it is larger than the host's memory. AddressSanitizer's reservations make it 17 GiB.
+ */
+void *malloc(size_t size)
+{
+	void *memory = __libc_malloc(size);
+	struct huge *area;
+
+	if (memory || size < LONG_LIST_BYTES || size > SIZE_MAX / 2)
+		return memory;
+	size += sizeof(*area);
+	area = (void *)syscall(SYS_mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	if (area == MAP_FAILED)
+		return NULL;
+	*area = (struct huge){ huge_areas, size };
+	huge_areas = area;
+	return area + 1;
+}
+
+void free(void *memory)
+{
+	for (struct huge **link = &huge_areas, *area; (area = *link); link = &area->next)
+		if (memory == area + 1) {
+			*link = area->next;
+			syscall(SYS_munmap, area, area->size);
+			return;
+		}
+	__libc_free(memory);
 }
 
 /*

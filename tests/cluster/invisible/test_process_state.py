@@ -29,7 +29,7 @@ def test_a_dump_spends_no_memory_on_a_reservation(lab):
     ) as migrate:
         peaks_kib = [int(process_info.status_fields(pid)["VmHWM"].split()[0]) for pid in source.processes(task.job)]
     assert migrate.wait(60) == 0
-    assert max(peaks_kib) < 256 << 10  # CRIU's list of every page would take 4 GiB
+    assert max(peaks_kib) < 256 << 10  # CRIU's list of every page would take 60 GiB
     task.finish()
 
 

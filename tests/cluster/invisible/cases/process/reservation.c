@@ -1,7 +1,7 @@
 /* A reservation that is larger than the host's memory moves with the few pages in it that are used. */
 #include "case.h"
 
-#define SIZE (1ul << 40)
+#define SIZE (15ul << 40)
 #define STEP (SIZE / 64)
 
 int main(void)
