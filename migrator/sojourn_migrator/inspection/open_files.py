@@ -14,7 +14,7 @@ from sojourn.model.tasks import TaskSpec, within
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import kernel_features, sockets
 from sojourn_migrator.inspection.isolation import Isolation
-from sojourn_migrator.linux import file_watches, process_info, selinux, syscalls
+from sojourn_migrator.linux import descriptor_table, file_watches, process_info, selinux, syscalls
 from sojourn_migrator.linux.message_queues import is_queue
 from sojourn_migrator.messages.files import Access, OpenFile
 from sojourn_migrator.messages.keeper import FileLock, HostWrite
@@ -54,6 +54,8 @@ class OpenResources:
     proc_links: list[tuple[OpenFile, str]] = field(default_factory=list)
     # The same for the host's files that have been deleted.
     deleted: list[tuple[OpenFile, str]] = field(default_factory=list)
+    # The size of each deleted file that a running task has open or mapped, by inode. CRIU copies these in the freeze.
+    deleted_bytes: dict[int, int] = field(default_factory=dict)
     # Those obstacles that concern files which the user helper does not check. A restored copy must have none.
     unchecked_file_obstacles: list[Reason] = field(default_factory=list)
     locks: list[FileLock] = field(default_factory=list)  # the locks on files outside the pod
@@ -72,8 +74,13 @@ class OpenResources:
         return ExpectedProcessState(frozenset(self.kernel_files), self.parents)
 
 
-def inspect(host_pids: list[int], spec: TaskSpec, isolation: Isolation, *, frozen: bool = True) -> OpenResources:
-    """Inspect a task's processes. `frozen` says that CRIU has stopped them, so that they cannot change meanwhile."""
+def inspect(
+    host_pids: list[int], spec: TaskSpec, isolation: Isolation, *, frozen: bool = True, is_copy: bool = False
+) -> OpenResources:
+    """Inspect a task's processes. `frozen` says that CRIU has stopped them, so that they cannot change meanwhile.
+
+    In a restored copy, locks and connections are not examined, because the source has done that.
+    """
     resources, processes = OpenResources(), []
     for host_pid in host_pids:
         with suppress(ProcessLookupError):  # A process of a running task may end at any time.
@@ -91,11 +98,11 @@ def inspect(host_pids: list[int], spec: TaskSpec, isolation: Isolation, *, froze
         usual = _confinement(shepherd or "self")
         for process in processes:
             with suppress(FileNotFoundError, ProcessLookupError):
-                process.inspect(spec, usual, frozen)
+                process.inspect(spec, usual, frozen, with_locks=not is_copy)
     if not frozen:
         resources.watches = file_watches.watched_by(resources.host_pids.values())
-    resources.obstacles += _locks_of_mappings(resources)
-    if resources.host_pids and isolation.has_own_network:
+    resources.obstacles += () if is_copy else _locks_of_mappings(resources)
+    if resources.host_pids and isolation.has_own_network and not is_copy:
         resources.obstacles += sockets.obstacles(shepherd or processes[0].host_pid, resources.open_sockets, spec)
     resources.obstacles = list(dict.fromkeys(resources.obstacles))
     return resources
@@ -138,8 +145,10 @@ def _is_deleted(path: bytes, link: str) -> bool:
 
     A real name can end in " (deleted)" too, and on an overlay a replaced file keeps its link count.
     """
+    if not path.endswith(syscalls.DELETED):
+        return False
     with suppress(PermissionError):
-        return path.endswith(syscalls.DELETED) and not (os.stat(link).st_nlink and os.path.lexists(path))
+        return not (os.stat(link).st_nlink and os.path.lexists(path))
     return True
 
 
@@ -172,9 +181,10 @@ class _Process:
         self.parent = int(self._status["PPid"])
         self.is_zombie = self._status["State"].startswith("Z")
 
-    def inspect(self, spec: TaskSpec, usual: dict[str, str], frozen: bool) -> None:
+    def inspect(self, spec: TaskSpec, usual: dict[str, str], frozen: bool, *, with_locks: bool) -> None:
         """Inspect the process's ids, descriptors and mappings. `usual` is the confinement that it should have."""
         self._resources.host_pids[self.pid], self._spec, self._user = self.host_pid, spec, spec.user
+        self._frozen = frozen
         sizes = (self._status.get(name, "0").split()[0] for name in ("RssAnon", "VmSwap"))
         self._resources.private_bytes += 1024 * sum(map(int, sizes))
         self._check_credentials(spec, frozen)
@@ -184,9 +194,14 @@ class _Process:
         for words in [words for words, value in _confinement(self.host_pid).items() if value != usual[words]][:1]:
             self.refuse(ReasonCode.CONFINED, f"{words}, which cannot follow it. {REMEDY_END}")
         self._inspect_path(f"{self.folder}/cwd", Access.CWD)
-        for fd in os.listdir(f"{self.folder}/fd"):
+        files = {}
+        for fd, target in descriptor_table.targets(self.host_pid):
             with suppress(FileNotFoundError):
-                self._inspect_descriptor(fd)
+                if self._inspect_descriptor(fd, target):
+                    files[fd] = target
+        for fd, fdinfo in descriptor_table.infos(self.host_pid, files).items() if with_locks else ():
+            if "lock:" in fdinfo:
+                self._add_locks(fd, files[fd], fdinfo)
         with open(f"{self.folder}/maps", "rb") as maps:
             areas = _MAPPED_FILE.findall(maps.read())
         # Keep every shared mapping, because one mapping of a file may be writable while another is not.
@@ -210,23 +225,24 @@ class _Process:
         if status.get("Seccomp", "0") != "0":
             self._resources.kernel_features.add("seccomp")
 
-    def _inspect_descriptor(self, fd: str) -> None:
+    def _inspect_descriptor(self, fd: int, target: bytes) -> bool:
+        """Record or refuse a descriptor. Return whether it was recorded as a file of the host's."""
         link = f"{self.folder}/fd/{fd}"
-        target = os.readlink(os.fsencode(link))
         if target.startswith(b"socket:"):
-            self._inspect_socket(target[8:-1].decode(), int(fd))
+            self._inspect_socket(target[8:-1].decode(), fd)
         elif known := _KNOWN_TO_CRIU.match(target):
             self._resources.kernel_features.add(known[1].decode())
-        elif is_queue(link, target):  # The supplement for message queues carries or refuses it.
-            pass
-        elif self._inspect_path(link, Access.WRITE if os.lstat(link).st_mode & 0o200 else Access.READ):
-            for kind, mode, start, end in _LOCK.findall(read(f"{self.folder}/fdinfo/{fd}")):
-                self._resources.locked_paths.add(target)
-                path, length = display_path(target), int(end) - int(start) + 1 if end.isdigit() else 0
-                lock = FileLock(
-                    self.pid, int(fd), kind, mode == "WRITE", int(start), length, path, self._holder, target
-                )
-                self._resources.locks.append(lock)
+        # The supplement for message queues carries or refuses a queue.
+        elif not target.startswith(b"pipe:") and not is_queue(link, target):
+            return self._inspect_path(link, Access.WRITE if os.lstat(link).st_mode & 0o200 else Access.READ, target)
+        return False
+
+    def _add_locks(self, fd: int, target: bytes, fdinfo: str) -> None:
+        for kind, mode, start, end in _LOCK.findall(fdinfo):
+            self._resources.locked_paths.add(target)
+            path, length = display_path(target), int(end) - int(start) + 1 if end.isdigit() else 0
+            lock = FileLock(self.pid, fd, kind, mode == "WRITE", int(start), length, path, self._holder, target)
+            self._resources.locks.append(lock)
 
     def _inspect_socket(self, inode: str, fd: int) -> None:
         if inode not in self._resources.open_sockets:
@@ -238,10 +254,14 @@ class _Process:
                     problem = "has been sent a descriptor that it has not taken yet."
                     self._refuse_file(TRANSIENT, f"{problem} Try again soon.")
 
-    def _inspect_path(self, link: str, access: Access) -> bool:
+    def _inspect_path(self, link: str, access: Access, path: bytes = b"") -> bool:
         """Record or refuse what a link in /proc leads to. Return whether it was recorded as a file of the host's."""
-        path = os.readlink(os.fsencode(link))
+        path = path or os.readlink(os.fsencode(link))
         stays = "A task that needs it stays where it is."
+        if path.endswith(syscalls.DELETED) and not (self._frozen or path.startswith(_MADE_BY_KERNEL)):
+            with suppress(PermissionError):
+                status = os.stat(link)
+                self._resources.deleted_bytes[status.st_ino] = status.st_blocks * 512
         if path.startswith(b"anon_inode:"):
             kind = display_path(path[11:].strip(b"[]"))
             self.refuse(ReasonCode.KERNEL_OBJECT, f"holds an object of type {kind}, which cannot be saved. {stays}")
@@ -258,7 +278,7 @@ class _Process:
         # CRIU puts a deleted file's content into its images.
         elif _is_deleted(path, link) and not _OF_A_PROCESS.match(path):
             self._inspect_deleted(path, link, access)
-        elif access is Access.READ and os.path.dirname(path) in self._isolation.name_cache_folders:
+        elif access is Access.READ and path.rpartition(b"/")[0] in self._isolation.name_cache_folders:
             self._resources.name_caches[path] = link
         elif _SILLY_RENAMED.search(path):
             problem = f"has a deleted file open, which the share keeps as {display_path(path)} only for this host."

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, ip_address
 
 from sojourn.messages.commands import LOCAL_SOCKET
@@ -64,7 +65,7 @@ def _open_udp_port(handle: socket.socket) -> int:
 
 
 def describe(pid: int, fd: int, holder: str) -> OpenSocket:
-    with syscalls.borrowed_socket(pid, fd) as handle:
+    with syscalls.borrowed_socket(pid, fd, syscalls.FastSocket) as handle:
         if handle.family != socket.AF_UNIX:
             return OpenSocket(holder, handle.family, udp_port=_open_udp_port(handle))
         own, peer, bound = handle.getsockname(), b"", True
@@ -147,8 +148,9 @@ def obstacles(host_pid: int, sockets: dict[str, OpenSocket], spec: TaskSpec) -> 
     for protocol in ("tcp", "udp"):
         # Reading a socket table walks that of the whole machine, which takes milliseconds even for an empty pod.
         if re.search(rf"^{protocol.upper()}6?: inuse [1-9]", counts, re.MULTILINE):
+            pods = IPv4Interface(spec.address).network
             for row in _rows(host_pid, protocol):
-                yield from _ip_obstacles(protocol, row, sockets, IPv4Interface(spec.address).network)
+                yield from _ip_obstacles(protocol, row, sockets, pods)
     own_names = {opened.name for opened in sockets.values() if opened.path}
     for opened in sockets.values():
         if opened.path and (reason := _file_obstacle(opened, spec)):
@@ -228,6 +230,7 @@ def _ip_obstacles(protocol: str, row: list[str], sockets: dict[str, OpenSocket],
         yield Reason(code, f"{sockets[row[9]].process_label} {problem} {REMEDY_CLOSE}")
 
 
+@lru_cache(maxsize=1024)
 def _address(hex_ip: str) -> IPv4Address | IPv6Address:
     address = ip_address(b"".join(bytes.fromhex(hex_ip[at : at + 8])[::-1] for at in range(0, len(hex_ip), 8)))
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address

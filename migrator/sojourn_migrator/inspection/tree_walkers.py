@@ -28,6 +28,7 @@ _WALKERS = frozenset({
 })  # fmt: skip
 _RESTING_SECONDS = 0.5  # A process that has listed no new folder for this long has finished.
 _KERNEL_FOLDERS = (b"/proc", b"/sys", b"/dev/pts", b"/dev/mqueue")
+_UNKNOWN = -1
 _FLAGS = re.compile(r"^flags:\t(\d+)", re.MULTILINE)
 
 
@@ -113,15 +114,17 @@ class TreeWalkers:
 def _open_folders(pid: int) -> Iterator[bytes]:
     with suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                path = os.readlink(os.fsencode(link := f"/proc/{pid}/fd/{fd}"))
-                if path.startswith(b"/") and not within(path, _KERNEL_FOLDERS) and _is_folder(link):
-                    yield path
+            try:
+                path = os.readlink(os.fsencode(link)) if _is_folder(link := f"/proc/{pid}/fd/{fd}") else b""
+            except OSError:
+                continue
+            if path.startswith(b"/") and not within(path, _KERNEL_FOLDERS):
+                yield path
 
 
 def _is_folder(link: str) -> bool:
     """A user's FUSE mount hides a file's type from root, so the flags with which it was opened count too."""
-    if syscalls.file_type(link) == stat.S_IFDIR:
-        return True
+    if (kind := syscalls.file_type(link, _UNKNOWN)) != _UNKNOWN:
+        return kind == stat.S_IFDIR
     flags = _FLAGS.search(read(link.replace("/fd/", "/fdinfo/")))
     return flags is not None and int(flags[1], 8) & os.O_TMPFILE == os.O_DIRECTORY

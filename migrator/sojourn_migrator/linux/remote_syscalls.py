@@ -26,6 +26,8 @@ MAX_DATA_BYTES = 100 << 10  # The limit for the arguments of one call.
 _MESSAGE_BYTES = 128 << 10
 _ANSWER_SECONDS, _QUICK_ANSWER_MS = 30.0, 1
 _REQUEST = struct.Struct("14q")
+# Where a request has the bits of tracer.c's `enum sequel`, and those bits.
+_SEQUEL_OFFSET, _SAME_THREAD, _SAME_DATA, _PAGE_BYTES = 81, 1, 2, 4096
 _REGISTERS, _VECTOR_STATE = struct.Struct("27q"), struct.Struct("4q")
 _CODE = re.compile(rb"^(\w+)-(\w+) r.x.(.*)", re.MULTILINE)
 
@@ -231,11 +233,17 @@ class Tracer:
             return await asyncio.get_running_loop().sock_recv(self._socket, len(message))
 
     def _messages(self, requests: Iterable[_Request]) -> Iterator[tuple[list[_Request], bytearray]]:
-        batch, message = list[_Request](), bytearray()
+        batch, message, sequel_at = list[_Request](), bytearray(), 0
+        previous: Syscall | None = None
         for request in requests:
             if len(message) + len(encoded := self._encode(request)) > _MESSAGE_BYTES:
                 yield batch, message
-                batch, message = [], bytearray()
+                batch, message, previous = [], bytearray(), None
+            # Each stop of a thread costs two context switches, so calls in a row share what they can.
+            is_small_call = request.kind is _Kind.CALL and len(encoded) <= _REQUEST.size + _PAGE_BYTES
+            if is_small_call and previous and previous.pid == request.call.pid:
+                message[sequel_at] = _SAME_DATA | _SAME_THREAD * (previous.thread == request.call.thread)
+            previous, sequel_at = request.call if is_small_call else None, len(message) + _SEQUEL_OFFSET
             batch.append(request)
             message += encoded
         if batch:

@@ -38,6 +38,7 @@ _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = 0x1000, 0x2000, 0x7FF
 _AT_STATX_DONT_SYNC, _STATX_TYPE, _STATX_BTIME = 0x4000, 0x1, 0x800
 _STATX_DEVICE, _STATX_MODE, _STATX_BIRTH = map(struct.Struct, ("136xII112x", "28xH", "80xqI"))
 _STATX_MNT_ID, _STATX_MOUNT = 0x1000, struct.Struct("136xIIQ")
+_Statx = ctypes.c_char * _STATX_DEVICE.size
 _CAPABILITY_VERSION = 0x20080522
 
 
@@ -155,25 +156,41 @@ def closing_fd(fd: int) -> Iterator[int]:
 @contextmanager
 def borrowed_fd(pid: int, fd: int) -> Iterator[int]:
     """Yield a duplicate of another process's descriptor. It shares the open file's offset, flags and locks."""
-    with closing_fd(os.pidfd_open(pid)) as process:
-        ours = syscall("pidfd_getfd", process, fd, 0)
-    with closing_fd(ours):
+    ours = _duplicate(pid, fd)
+    try:
         yield ours
+    finally:
+        os.close(ours)
+
+
+class FastSocket(socket.socket):
+    """Keeps a socket's family and type as numbers. Converting them to enums would be a fifth of the time per socket."""
+
+    family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
 
 
 @contextmanager
 def borrowed_socket(pid: int, fd: int, kind: type[socket.socket] = socket.socket) -> Iterator[socket.socket]:
     """Yield a duplicate of another process's socket, as an object of the class `kind`."""
-    with borrowed_fd(pid, fd) as ours:
-        handle = kind(fileno=ours)
-        try:
-            yield handle
-        finally:
+    ours, handle = _duplicate(pid, fd), None
+    try:
+        yield (handle := kind(fileno=ours))
+    finally:
+        if handle:
             handle.detach()
+        os.close(ours)
+
+
+def _duplicate(pid: int, fd: int) -> int:
+    process = os.pidfd_open(pid)
+    try:
+        return syscall("pidfd_getfd", process, fd, 0)
+    finally:
+        os.close(process)
 
 
 def _statx(fd: int, flags: int, mask: int) -> bytes:
-    buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
+    buffer = _Statx()
     checked(libc.statx(fd, b"", _AT_EMPTY_PATH | flags, mask, buffer), "statx")
     return buffer.raw
 
@@ -205,21 +222,20 @@ def device_and_inode(link: str) -> tuple[int, int]:
 
 def cached_inode(link: str) -> int:
     """Return the inode number of the file that a link in /proc leads to, without asking its server."""
-    buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
+    buffer = _Statx()
     checked(libc.statx(AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_BASIC_STATS, buffer), link)
     return int(struct.unpack_from("32xQ", buffer)[0])
 
 
-def file_type(link: str | bytes) -> int:
+def file_type(link: str | bytes, if_denied: int = stat.S_IFREG) -> int:
     """Return the type of the file that a link in /proc leads to, as `stat.S_IFMT` gives it.
 
     The server of a shared file system is not asked, so it cannot hang the call or deny access.
     """
-    buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
-    result = libc.statx(AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_TYPE, buffer)
-    if result < 0 and ctypes.get_errno() != errno.ENOENT:  # A user's FUSE mount denies root.
-        return stat.S_IFREG
-    checked(result, link)
+    buffer = _Statx()
+    if (result := libc.statx(AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_TYPE, buffer)) < 0:
+        # A user's FUSE mount denies root.
+        return if_denied if ctypes.get_errno() != errno.ENOENT else checked(result, link)
     return stat.S_IFMT(_STATX_MODE.unpack_from(buffer)[0])
 
 
@@ -231,7 +247,7 @@ def file_system(link: str) -> int:
 
 def birth_ns(link: bytes) -> int:
     """Return a file's creation time, or 0 if its file system does not record that."""
-    buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
+    buffer = _Statx()
     checked(libc.statx(AT_FDCWD, link, 0, _STATX_BTIME, buffer), link)
     seconds, nanoseconds = _STATX_BIRTH.unpack_from(buffer)
     return int(seconds * 10**9 + nanoseconds)

@@ -3,8 +3,8 @@
  * instructions, except in STEP_OUT. This file is a part of both the CRIU preload library and the program `seize`.
  *
  * A message is a series of requests, each followed by its data. The answer is the same message with the results filled
- * in. linux/remote_syscalls.py sends the messages. Each request leaves its thread as it found it, so the sender may die
- * at any time.
+ * in. linux/remote_syscalls.py sends the messages. Each message leaves its threads as it found them, so the sender may
+ * die at any time.
  */
 #define _GNU_SOURCE
 #include "tracer.h"
@@ -39,11 +39,17 @@ enum kind {
 	STEP_OUT, /* Step the thread until it is outside the range of the two arguments, and return whether it is. */
 };
 
+/* What a CALL leaves in place for the next request of the same message, which must be a CALL too. */
+enum sequel {
+	SAME_THREAD = 1 << 8, /* The thread stays at the end of its call. */
+	SAME_DATA = 1 << 9, /* The mapping for the data stays. Both calls are in one process, and need at most a page. */
+};
+
 struct request {
 	int64_t kind, thread;
 	int64_t instruction; /* The address of a `syscall` instruction. */
 	int64_t number, arguments[6];
-	int64_t pointers; /* A bit for each argument that is an offset into the data. */
+	int64_t pointers; /* A bit for each argument that is an offset into the data, and `enum sequel`. */
 	int64_t size; /* The size of the data, which is padded to a multiple of 8 bytes. */
 	int64_t error; /* The errno if the request could not be carried out, or 0. */
 	int64_t result;
@@ -184,17 +190,21 @@ static void restore_thread(struct thread *thread, int with_mask)
 /* Carry out CALL or REENTER. The data gets a temporary mapping, so that none of the program's memory is touched. */
 static int call(struct request *request, void *data)
 {
-	struct thread thread = { .id = request->thread };
-	int64_t mapping[6] = { 0, request->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1 };
-	int64_t arguments[6], data_at = 0, ignored;
-	int failed = 0, saved_errno, reenters = request->kind == REENTER;
+	static struct thread left_thread;
+	static int64_t left_data_at;
+	struct thread thread = left_thread.id ? left_thread : (struct thread){ .id = request->thread };
+	int64_t mapping[6] = { 0, request->size ?: 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1 };
+	int64_t arguments[6], data_at = left_data_at, ignored;
+	int failed = !left_thread.id && save_thread(&thread), saved_errno, reenters = request->kind == REENTER;
 
-	if (save_thread(&thread))
+	left_thread.id = left_data_at = 0;
+	if (failed)
 		return -1;
-	if (request->size && !(failed = run_call(&thread, request->instruction, SYS_mmap, mapping, &data_at))) {
+	if (request->size && !data_at && !(failed = run_call(&thread, request->instruction, SYS_mmap, mapping, &data_at))) {
 		errno = -data_at;
-		failed = data_at < 0 || copy_memory(thread.id, data, data_at, request->size, 1);
+		failed = data_at < 0;
 	}
+	failed = failed || (request->size && copy_memory(thread.id, data, data_at, request->size, 1));
 	for (int index = 0; index < 6; index++)
 		arguments[index] = request->arguments[index] + (request->pointers >> index & 1 ? data_at : 0);
 	if (!failed && reenters)
@@ -207,8 +217,14 @@ static int call(struct request *request, void *data)
 	saved_errno = errno;
 	if (!failed && reenters)
 		thread.registers.rax = request->result;
-	if ((mapping[0] = data_at) > 0)
+	if (!failed && request->pointers & SAME_DATA)
+		left_data_at = data_at;
+	else if ((mapping[0] = data_at) > 0)
 		run_call(&thread, request->instruction, SYS_munmap, mapping, &ignored);
+	if (!failed && request->pointers & SAME_THREAD) {
+		left_thread = thread;
+		return 0;
+	}
 	/* A call like ppoll has installed its own signal mask, which must stay until the thread resumes. */
 	if (failed || !reenters || data_at)
 		interrupt(&thread);

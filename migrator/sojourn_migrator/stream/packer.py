@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Mapping
-from mmap import PAGESIZE
 from pathlib import Path
 
 from sojourn.errors import SojournError
@@ -11,7 +10,7 @@ from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.criu.pagemap import Pagemap, pid_of
 from sojourn_migrator.criu.rpc import LOG_FILE
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.ranges import Ranges
+from sojourn_migrator.linux.ranges import Range, Ranges, split_aligned
 from sojourn_migrator.memory import remote_read
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage import spool
@@ -85,25 +84,32 @@ class Packer:
         yield from self._flush()
 
     def _memory(self, pid: int, host_pid: int, pagemap: Pagemap, lazy_areas: Ranges) -> Chunks:
+        """Yield the pages in CRIU's pages file, and then those that CRIU has left in the process."""
+        offset, left = 0, list[Range]()
         with open(self._inside / keeper.IMAGES / pagemap.pages_name, "rb", buffering=0) as stored:
-            offset = 0
             for span in pagemap.spans():
-                for start, end in span.outside(lazy_areas):
-                    address = start
-                    while address < end:
-                        if CHUNK_BYTES - self._used < PAGESIZE:
-                            yield from self._flush()
-                        space = self._free_space(min(end - address, (CHUNK_BYTES - self._used) // PAGESIZE * PAGESIZE))
-                        if span.stored:
-                            length = os.preadv(stored.fileno(), [space], offset + address - span.address)
-                        else:
-                            was_read = remote_read.read_into(host_pid, [(address, address + len(space))], space)
-                            length = len(space) if was_read else 0
-                        if not length:
-                            raise SojournError(f"The memory of process {pid} could not be read at {address:#x}.")
-                        yield from self._add(Pages(pid, address, length), length)
-                        address += length
+                ranges = split_aligned(span.outside(lazy_areas), CHUNK_BYTES)
+                for start, end in ranges if span.stored else ():
+                    yield from self._make_room(end - start, 1)
+                    length = os.preadv(stored.fileno(), [self._free_space(end - start)], offset + start - span.address)
+                    if length < end - start:
+                        raise SojournError(f"The memory of process {pid} could not be read at {start + length:#x}.")
+                    yield from self._add(Pages(pid, start, length), length)
+                left += () if span.stored else ranges
                 offset += span.length * span.stored
+        for batch in remote_read.batches(left, CHUNK_BYTES):
+            yield from self._make_room(size := sum(end - start for start, end in batch), len(batch))
+            for start, _ in sorted(
+                set(batch).difference(remote_read.read_into(host_pid, batch, self._free_space(size)))
+            ):
+                raise SojournError(f"The memory of process {pid} could not be read at {start:#x}.")
+            for start, end in batch:
+                yield from self._add(Pages(pid, start, end - start), end - start)
+
+    def _make_room(self, size_bytes: int, count: int) -> Chunks:
+        """Begin a new chunk, unless this many more bytes and pieces fit into the present one."""
+        if self._used + size_bytes > CHUNK_BYTES or len(self._pieces) + count > pieces.MAX_PIECES:
+            yield from self._flush()
 
     def _output(self) -> Chunks:
         folder = self._inside / spool.FOLDER
@@ -142,7 +148,10 @@ class Packer:
             yield from self._add(Node(area, path, mode, *owner, times, 0, target, status.st_rdev))
             return
         with syscalls.closing_fd(os.open(path[-1], _NO_FOLLOW, dir_fd=folder)) as fd:
-            size, attributes = status.st_size if stat.S_ISREG(mode) else 0, _attributes(fd)
+            size, attributes = (
+                status.st_size if stat.S_ISREG(mode) else 0,
+                () if area == keeper.IMAGES else _attributes(fd),
+            )
             self._metadata_bytes += sum(len(key) + len(value) for key, value in attributes) + sum(map(len, path))
             yield from self._add(Node(area, path, mode, *owner, times, size, attributes=attributes))
             if stat.S_ISDIR(mode):

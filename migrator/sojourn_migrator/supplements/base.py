@@ -1,10 +1,11 @@
 """Defines the steps of a supplement, and the views of a task that those steps receive."""
 
-import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar, get_args
 
@@ -13,7 +14,7 @@ from sojourn.model.tasks import TaskSpec
 from sojourn.system.procfs import read
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.inspection.isolation import Isolation
-from sojourn_migrator.linux import process_info, remote_syscalls
+from sojourn_migrator.linux import descriptor_table, process_info, remote_syscalls
 from sojourn_migrator.linux.child_processes import ChildProcesses
 from sojourn_migrator.linux.remote_syscalls import Syscall, Tracer
 from sojourn_migrator.refusal import TRANSIENT, Refusal
@@ -33,8 +34,8 @@ class Descriptor(NamedTuple):
     def fdinfo(self) -> str:
         return read(f"/proc/{self.pid}/fdinfo/{self.fd}")
 
-    def flags(self) -> int:
-        match = _FLAGS.search(self.fdinfo())
+    def flags(self, fdinfo: str = "") -> int:
+        match = _FLAGS.search(fdinfo or self.fdinfo())
         return int(match[1], 8) if match else 0
 
     @property
@@ -68,10 +69,17 @@ class TaskProcesses:
         descriptors = []
         for pid in self.pids:
             with suppress(FileNotFoundError, ProcessLookupError):  # A running task may end a process meanwhile.
-                for fd in os.listdir(f"/proc/{pid}/fd"):
-                    if target := process_info.link_target(pid, f"fd/{fd}"):
-                        descriptors.append(Descriptor(pid, int(fd), target))
+                descriptors += [Descriptor(pid, fd, target) for fd, target in descriptor_table.targets(pid)]
         return descriptors
+
+    @cached_property
+    def first_fdinfos(self) -> dict[Descriptor, str]:
+        """Return the fdinfo of each descriptor but sockets, as it was at the first use of this property."""
+        found: dict[Descriptor, str] = {}
+        for pid, group in groupby(self.descriptors, attrgetter("pid")):
+            files = {file.fd: file for file in group if not file.target.startswith(b"socket:")}
+            found |= {files[fd]: text for fd, text in descriptor_table.infos(pid, files).items()}
+        return found
 
     @cached_property
     def threads(self) -> dict[int, int]:

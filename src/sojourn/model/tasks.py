@@ -21,7 +21,7 @@ SCRIPT_ARGUMENT = b"<sojourn-script>"
 
 def within(path: bytes, folders: tuple[bytes, ...]) -> bool:
     """Return whether the path is one of the folders, or lies below one."""
-    return any(path == folder or path.startswith(folder + b"/") for folder in folders)
+    return path.startswith(folders) and any(path == folder or path.startswith(folder + b"/") for folder in folders)
 
 
 def innermost_folder(path: bytes, folders: Iterable[bytes]) -> bytes | None:

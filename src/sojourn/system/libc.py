@@ -19,7 +19,7 @@ def _numbers(**own: int) -> dict[str, int]:
     return dict(
         own, move_mount=429, open_tree=428, fsopen=430, fsconfig=431, fsmount=432, fspick=433, openat2=437,
         pidfd_getfd=438, process_madvise=440, epoll_pwait2=441, mount_setattr=442, landlock_create_ruleset=444,
-        futex_waitv=449, mseal=462,
+        futex_waitv=449, cachestat=451, mseal=462,
     )  # fmt: skip
 
 
@@ -66,4 +66,5 @@ def checked(result: int, subject: str | bytes | None = None) -> int:
 def syscall(name: str, *arguments: int) -> int:
     """Make a system call. It fails with ENOSYS if the table has no number for it on this architecture."""
     number = NATIVE.get(name, -1)
-    return checked(libc.syscall(*map(c_long, (number, *arguments))), f"system call {number}")
+    result: int = libc.syscall(*map(c_long, (number, *arguments)))
+    return result if result >= 0 else checked(result, f"system call {number}")

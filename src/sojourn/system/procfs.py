@@ -11,7 +11,10 @@ def read(path: str) -> str:
     try:
         fd = os.open(path, os.O_RDONLY)
         try:
-            return b"".join(iter(lambda: os.read(fd, 65536), b"")).decode(errors="replace")
+            parts = []
+            while part := os.read(fd, 65536):
+                parts.append(part)
+            return b"".join(parts).decode(errors="replace")
         finally:
             os.close(fd)
     except OSError:

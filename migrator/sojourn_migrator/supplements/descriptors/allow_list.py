@@ -36,6 +36,8 @@ _FLAGS = (
     os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_ASYNC | os.O_DIRECT | os.O_DIRECTORY | os.O_NOFOLLOW
     | os.O_NOATIME | os.O_CLOEXEC | os.O_PATH | os.O_TMPFILE | _LARGE_FILE
 )  # fmt: skip
+_ORDINARY_FLAGS = _FLAGS & ~(os.O_PATH | os.O_TMPFILE)
+_ONLY_COMMON_FIELDS = re.compile(r"pos:\t\d+\nflags:\t(\d+)\nmnt_id:\t(\d+)\n(?:ino:\t\d+\n)?")
 _FIELD = re.compile(r"^([^:\n]+):[ \t]*(.*)", re.MULTILINE)
 _NAMESPACE = re.compile(rb"(mnt|net|pid|uts|ipc|time|cgroup|user):\[\d+\]")
 _OVERLAYFS_MAGIC = 0x794C7630
@@ -67,7 +69,7 @@ class _Check:
             if file.target.startswith((b"socket:", b"anon_inode:")) and file.target not in _FIELDS:
                 continue
             with suppress(FileNotFoundError, ProcessLookupError):  # The descriptor has been closed.
-                for code, predicate in self._confirmed_obstacles(file):
+                for code, predicate in () if self._is_ordinary(file) else self._confirmed_obstacles(file):
                     reasons.append(self._task.reason(code, file.pid, predicate))
         for kind, inodes in (("pipes", self._pipes), ("FIFOs", self._fifos)):
             if len(inodes) > MAX_PIPES:
@@ -75,6 +77,14 @@ class _Check:
                 reasons.append(Reason(ReasonCode.TOO_MANY_PIPES, f"{problem} The task can move once it has fewer."))
         if reasons:
             raise Refusal(reasons)
+
+    def _is_ordinary(self, file: Descriptor) -> bool:
+        """Return whether this is a regular file with no special state, which needs none of the slower checks."""
+        match = _ONLY_COMMON_FIELDS.fullmatch(self._task.first_fdinfos.get(file, ""))
+        if not match or int(match[1], 8) & ~_ORDINARY_FLAGS or (self._running and match[2] not in self._mounts):
+            return False
+        has_name = file.target.startswith(b"/") and not file.target.endswith(syscalls.DELETED)
+        return has_name and syscalls.file_type(file.link) == stat.S_IFREG
 
     def _confirmed_obstacles(self, file: Descriptor) -> list[tuple[ReasonCode, str]]:
         """Return a descriptor's obstacles if repeated readings agree.

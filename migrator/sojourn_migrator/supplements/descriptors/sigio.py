@@ -23,11 +23,11 @@ class AsyncFlags(Supplement[FdList]):
     rolls_back_late = True
 
     def inspect(self, task: TaskProcesses) -> str | None:
-        return "it has a descriptor that sends it signals" if any(map(_sends_signals, task.descriptors)) else None
+        return "it has a descriptor that sends it signals" if _sending_signals(task) else None
 
     async def save(self, task: StoppedTask) -> FdList | None:
         cleared = []
-        for file in filter(_sends_signals, task.descriptors):
+        for file in _sending_signals(task):
             with syscalls.borrowed_fd(file.pid, file.fd) as fd:
                 # It is already off if a duplicate came first.
                 if (flags := fcntl.fcntl(fd, fcntl.F_GETFL)) & os.O_ASYNC:
@@ -46,7 +46,11 @@ class AsyncFlags(Supplement[FdList]):
     roll_back = restore
 
 
-def _sends_signals(file: Descriptor) -> bool:
-    if file.target.startswith(b"socket:") or not file.flags() & os.O_ASYNC:
-        return False
+def _sending_signals(task: TaskProcesses) -> list[Descriptor]:
+    return [
+        file for file, fdinfo in task.first_fdinfos.items() if file.flags(fdinfo) & os.O_ASYNC and _can_signal(file)
+    ]
+
+
+def _can_signal(file: Descriptor) -> bool:
     return file.target == b"anon_inode:inotify" or syscalls.file_type(file.link) in (stat.S_IFIFO, stat.S_IFCHR)

@@ -6,6 +6,7 @@ into its interrupted call.
 """
 
 import os
+from functools import cache
 
 from sojourn.system.libc import X86_64
 from sojourn_migrator.linux import process_info, remote_syscalls
@@ -39,9 +40,12 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
         if not remote_syscalls.SUPPORTED:
             return None
         by_thread = await task.tracer.registers(task.threads)
+        code_in = cache(code_at)  # The threads of a process mostly wait at the same few places.
         for thread, state in by_thread.items():
             interrupted = state.orig_rax >= 0 and -516 <= state.rax <= ERESTARTSYS
-            if state.cs != CS_64_BIT or (interrupted and code_at(thread, state.rip - 2) != SYSCALL_INSTRUCTION):
+            if state.cs != CS_64_BIT or (
+                interrupted and code_in(task.threads[thread], state.rip - 2) != SYSCALL_INSTRUCTION
+            ):
                 raise task.refusal(KERNEL_STATE, task.threads[thread], _IS_32_BITS)
         in_calls = ((thread, state) for thread, state in by_thread.items() if state.orig_rax >= 0)
         return {thread: state for thread, state in in_calls if state.rax in (ERESTARTSYS, ERESTARTNOHAND)} or None
@@ -61,8 +65,10 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
 
 def code_at(thread: int, address: int, size: int = len(SYSCALL_INSTRUCTION)) -> bytes:
     """Return the bytes at an address of a thread's memory, or none if the address is not mapped."""
-    with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
-        try:
-            return os.pread(memory.fileno(), size, address)
-        except OSError:
-            return b""
+    memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
+    try:
+        return os.pread(memory, size, address)
+    except OSError:
+        return b""
+    finally:
+        os.close(memory)

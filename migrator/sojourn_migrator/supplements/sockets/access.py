@@ -60,14 +60,8 @@ def socket_fds(task: TaskProcesses) -> dict[int, SocketFd]:
     return by_inode
 
 
-class _FastSocket(socket.socket):
-    """Keeps a socket's family and type as numbers. Converting them to enums would be a fifth of the time per socket."""
-
-    family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
-
-
 def borrowed(place: SocketFd) -> AbstractContextManager[socket.socket]:
-    return syscalls.borrowed_socket(place.pid, place.fd, _FastSocket)
+    return syscalls.borrowed_socket(place.pid, place.fd, syscalls.FastSocket)
 
 
 @contextmanager
