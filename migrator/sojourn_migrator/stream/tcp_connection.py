@@ -134,14 +134,18 @@ class StreamSender:
         self._channel, self._compressor = _EncryptedChannel(connection, key, _OUTWARD, _BACK), rate_control.Compressor()
 
     def measure_link(self) -> float:
-        """Measure the link's speed in bytes a second, with ever larger batches. The first only fills the buffers."""
-        noise, count = os.urandom(_TEST_BYTES), 1
+        """Measure the link's speed in bytes a second, with ever larger batches. The first only fills the buffers.
+
+        One slow batch may be a hiccup of either host, so it takes two to end the measurement early.
+        """
+        noise, count, slow_rate = os.urandom(_TEST_BYTES), 1, 0.0
         while True:
             began = time.monotonic()
             self._transmit(itertools.repeat((ChunkHeader((), is_speed_test=True), noise), count), last=False)
-            if (seconds := time.monotonic() - began) > _TEST_SECONDS or count >= _TEST_CHUNKS:
-                return count * len(noise) / seconds
-            count *= 4
+            rate = count * len(noise) / (seconds := time.monotonic() - began)
+            if count >= _TEST_CHUNKS or (seconds > _TEST_SECONDS and slow_rate):
+                return max(rate, slow_rate)
+            count, slow_rate = (count, rate) if seconds > _TEST_SECONDS else (4 * count, 0.0)
 
     def send(self, chunks: Chunks, *, last: bool) -> None:
         """Send the chunks, and return once the destination has stored them all."""

@@ -8,7 +8,7 @@ from sojourn.text import GIB, MIB
 
 MAX_ROUNDS = 12
 # Without a freeze budget, a task is throttled only if sending its remaining pages would take longer than this.
-LAST_ROUND_GOAL_SECONDS = 0.3
+LAST_ROUND_GOAL_SECONDS = 0.05
 _NEGLIGIBLE_SECONDS = 0.005  # Pages that can be sent this quickly are not worth another round.
 _CONVERGING_SHARE = 0.75  # Pre-copy converges while a round leaves at most this share of what it sent.
 _HASHED_BYTES_PER_SECOND = 4 * GIB
@@ -28,9 +28,12 @@ class TaskProfile(Record, frozen=True):
     spread_bytes_per_second: float = 0.0
 
     def written_bytes(self, seconds: float) -> float:
-        """Return how many pre-copied bytes the task dirties by running for `seconds`."""
-        later = self.spread_bytes_per_second * max(0.0, seconds - self.hot_seconds)
-        return min(self.precopy_bytes, self.hot_bytes * min(1.0, seconds / self.hot_seconds) + later)
+        """Return how many pre-copied bytes the task dirties by running for `seconds`.
+
+        The part of the hot bytes that the spread rate does not explain may well be dirtied at once.
+        """
+        by_spread = self.hot_bytes + self.spread_bytes_per_second * (seconds - self.hot_seconds)
+        return min(self.precopy_bytes, max(by_spread, self.hot_bytes * min(1.0, seconds / self.hot_seconds)))
 
 
 class MoveParameters(Record, frozen=True):
@@ -63,7 +66,8 @@ def next_speed(params: MoveParameters, number: int, sent_bytes: float, left_byte
     if left_bytes <= _CONVERGING_SHARE * sent_bytes:
         return speed
     has_budget = params.budget_seconds != inf
-    goal_seconds = params.budget_seconds - params.base_freeze_seconds if has_budget else LAST_ROUND_GOAL_SECONDS
+    # A freeze that overruns its budget is rolled back, so half of the room in the budget is kept as a margin.
+    goal_seconds = (params.budget_seconds - params.base_freeze_seconds) / 2 if has_budget else LAST_ROUND_GOAL_SECONDS
     return max(params.least_speed, speed / 2) if left_seconds > goal_seconds and speed > params.least_speed else None
 
 

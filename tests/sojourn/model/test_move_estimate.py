@@ -14,7 +14,7 @@ def test_a_large_task_freezes_for_its_hot_set_alone():
     precopy, stop = predict(task, GIGABIT), predict(task, GIGABIT, MoveMode.STOP)
     assert (precopy.mode, precopy.freeze_seconds) == (MoveMode.PRE_COPY, pytest.approx(0.05 + 0.125))
     assert (stop.freeze_seconds, stop.total_seconds) == (pytest.approx(8.05), pytest.approx(8.5))
-    assert precopy.total_seconds == pytest.approx(8.8)
+    assert precopy.total_seconds == pytest.approx(9.05)  # Two more rounds try whether slowing the task helps.
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,8 @@ def test_a_task_that_writes_faster_than_the_link_converges_only_if_it_may_be_slo
     ("number", "sent", "left", "speed", "expected"),
     [
         (1, GIB, 100 * MIB, 1.0, 1.0),
-        (2, 16 * MIB, 16 * MIB, 1.0, None),
+        (2, 4 * MIB, 4 * MIB, 1.0, None),
+        (2, 16 * MIB, 16 * MIB, 1.0, 0.5),
         (2, GIB, GIB, 1.0, 0.5),
         (3, GIB, GIB, 0.4, 0.25),
         (4, GIB, GIB, 0.25, None),
