@@ -12,7 +12,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 PACKAGE = "migrator/sojourn_migrator/native"
 LIBRARY = ["-shared", "-fPIC"]
 STATIC = ["-static", "-Wl,--gc-sections"]
-PRELOAD_JOBS = ("user_ids", "process_tree", "descriptors", "open_files", "lazy_pages", "ptrace")
+PRELOAD_JOBS = ("user_ids", "process_tree", "descriptors", "open_files", "lazy_pages", "shared_memory", "ptrace")
 TRACER_SOURCES = ["tracer.c", "vector_state.c"]
 PRELOAD_SOURCES = ["criu_preload.c", *(f"preload_{job}.c" for job in PRELOAD_JOBS), "reservations.c", *TRACER_SOURCES]
 # The flags and the source files of each program.

@@ -22,6 +22,7 @@ MARKED = {
         "sojourn_migrator/network/test_fast_path.py",
         "sojourn_migrator/own_folders/",
         "sojourn_migrator/preflight/test_file_checks.py",
+        "sojourn_migrator/stream/test_shared_memory_sender.py",
         "sojourn_migrator/stream/test_stream.py",
         "sojourn_migrator/stream/test_tcp_connection.py::test_a_file_arrives_and_cannot_be_read_on_the_way",
         "sojourn_migrator/stream/test_tcp_connection.py::test_one_changed_bit_ends_the_move",

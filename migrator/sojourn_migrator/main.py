@@ -241,6 +241,7 @@ def _peer_router(
     router.add(migration.Offer, incoming.offer)
     router.add(migration.FindProbes, incoming.find_probes)
     router.add(migration.KeepsOwnDevice, incoming.keeps_own_device)
+    router.add(migration.ExpectSharedMemory, incoming.expect_shared_memory)
     router.add(migration.CompareFiles, incoming.compare_files)
     router.add(migration.RestoreCopy, incoming.restore)
     router.add(migration.Go, incoming.go)

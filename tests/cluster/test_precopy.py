@@ -12,7 +12,8 @@ import pytest
 from sojourn.text import MIB
 from tests.cluster.churning import frozen_bytes, set_moves
 from tests.cluster.faults.host import Host
-from tests.cluster.lab import bytes_in, until
+from tests.cluster.faults.pausing import paused_at
+from tests.cluster.lab import Counter, bytes_in, until
 
 
 class Hoarder:
@@ -161,6 +162,53 @@ def test_a_task_that_outruns_the_link_is_slowed_and_a_budget_is_kept(lab, slow_l
     speeds = [int(speed) for phase in move["phases"] for speed in re.findall(r"(\d+)% speed", phase["name"])]
     assert (speeds[0], min(speeds)) == (50, 25)
     task.finish()
+
+
+@pytest.mark.parametrize("step", ["written", "ready"])
+def test_a_freeze_that_overruns_its_budget_is_rolled_back(lab, step):
+    task, sides = (
+        Counter(lab),
+        {"source": Host(lab, "h1", disk_mib=None), "destination": Host(lab, "h2", disk_mib=None)},
+    )
+    with paused_at(step, sides, task.job, lambda: begin_move(lab, task, "--max-freeze", "5s")) as moving:
+        if step == "written":  # The keeper waits there, so the rollback has to wait too.
+            until(lambda: lab.show(task.job)["step"] == "over", "the move to be given up")
+        else:
+            until(lambda: moving.poll() is not None, "the move to be given up")
+    move = outcome(moving)
+    assert (move["outcome"], [reason["code"] for reason in move["reasons"]]) == ("rolled-back", ["max-freeze"])
+    assert moving.returncode == 1
+    task.finish()
+
+
+def test_a_file_that_is_opened_after_the_check_is_compared_too(lab):
+    name = f"late-{secrets.token_hex(4)}"
+    script = f"echo ready; until [ -e {name} ]; do sleep 0.05; done; exec 3</opt/{name}; echo open; sleep inf"
+    lab.sh("h1", "mkdir", f"/opt/{name}")  # A folder cannot travel with the task.
+    job = lab.start("sh", "-c", script, user="user1")
+    lab.await_output(job, "ready")
+    begin = lambda: lab.begin("h1", "migrate", "--json", job, "h2")  # noqa: E731
+    with paused_at("prepared", {"source": Host(lab, "h1", disk_mib=None)}, job, begin) as moving:
+        (lab.shared / name).touch()
+        lab.await_output(job, "open")
+    move = outcome(moving)
+    assert (move["outcome"], [reason["code"] for reason in move["reasons"]]) == ("refused", ["file-missing"])
+    lab.sh("h1", "sojourn", "cancel", "--now", job)
+
+
+def test_shared_memory_is_precopied_however_it_is_written(lab):
+    name = f"sharer-{secrets.token_hex(4)}"
+    job = lab.start("python3", "sharer.py", name, user="user1")
+    lab.await_output(job, "ready")
+    lab.ask("h1", "migrate", job, "h2")
+    for host, options in (("h3", ["--audit"]), ("h1", []), ("h2", [])):
+        move = lab.ask("h1", "migrate", job, host, "--mode", "pre-copy", *options)
+        assert move["bytes_sent"] - frozen_bytes(move) > 110 * MIB > 4 * frozen_bytes(move)
+        (pod,) = [pod for pod in lab.pods(host) if pod.name.startswith(job)]
+        assert pod.memory_use()[1] > 55 * MIB  # It still counts towards the task's limit.
+    (lab.shared / f"{name}.stop").touch()
+    lab.sh("h1", "sojourn", "wait", job)
+    assert lab.logs_of(job) == "ready\nintact\n"
 
 
 def test_zeros_are_skipped_and_a_capped_stream_is_compressed(lab):

@@ -14,6 +14,7 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator import supplements
 from sojourn_migrator.criu import versions
 from sojourn_migrator.dump import measure, older_keeper
+from sojourn_migrator.dump.freeze_budget import FreezeBudget
 from sojourn_migrator.home import lock_checks, served_files
 from sojourn_migrator.inspection import kernel_features
 from sojourn_migrator.inspection.open_files import OpenResources
@@ -54,6 +55,7 @@ class Dumper:
         self._vacate_deadline, self._began_at = vacate_deadline, time.monotonic()
         self._keepalive: asyncio.Task[None] | None = None
         self.dumped: keeper.DumpResult | None = None
+        self.budget = FreezeBudget(task)
         self.lazy_pages = False  # Large processes' memory bypasses CRIU, and is loaded after they resume.
         self._walkers = TreeWalkers(task.spec, task.handle.isolation)
         self.keeps_own_device = False  # The task's image will have the same device number when the task resumes.
@@ -62,6 +64,7 @@ class Dumper:
         self.destination_view: FileView | None = None  # A checkpoint has no destination yet.
 
     def close(self) -> None:
+        self.budget.stop()
         spawn(asyncio.to_thread(self._walkers.close))
         if self._keepalive:
             self._keepalive.cancel()
@@ -193,6 +196,7 @@ class Dumper:
         deadline, frozen_seconds = time.monotonic() + _SETTLE_SECONDS, 0.0
         for _ in range(_MAX_TRIES):
             await self._await_walkers(deadline)
+            self.budget.start(time.monotonic() + quiet_seconds)
             if not await task.handle.features() >= features.SUPPORTED:
                 await older_keeper.check_and_hold(task.handle, self._inspect)
             alongside = asyncio.ensure_future(meanwhile())
@@ -202,6 +206,7 @@ class Dumper:
             try:
                 self.dumped = await task.handle.call(request, keeper.CRIU_SECONDS)
                 task.frozen, quiet_seconds = True, 0.0
+                self.budget.start(self.dumped.frozen_at)
                 resources = await self._inspect()  # The task may have opened something since the last inspection.
                 if not (obstacles := resources.obstacles or self._check_memory_limit(resources)):
                     await alongside
@@ -224,6 +229,7 @@ class Dumper:
             unsettled = await task.handle.unsettled_connections()
             await task.handle.call(keeper.PrepareDump(), keeper.CRIU_SECONDS)  # This rolls the last dump back.
             self.dumped, task.frozen = None, False
+            self.budget.stop()
             await asyncio.sleep(_PAUSES_SECONDS[repeats])
             if unsettled:
                 if not await self._settle(unsettled, deadline):

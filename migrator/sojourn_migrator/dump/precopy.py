@@ -17,7 +17,7 @@ from sojourn.config.schema import MovesSection
 from sojourn.model import move_estimate
 from sojourn_migrator import failpoints
 from sojourn_migrator.criu.image_checksums import ImageChecksums
-from sojourn_migrator.dump import patch_label_images, patch_tcp_images
+from sojourn_migrator.dump import measure, patch_label_images, patch_tcp_images
 from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.inspection import open_files
 from sojourn_migrator.inspection.open_files import OpenResources
@@ -30,9 +30,11 @@ from sojourn_migrator.own_folders.sender import ImageSender
 from sojourn_migrator.stream.memory_sender import MemorySender
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunks, Reservation
+from sojourn_migrator.stream.shared_memory_sender import SharedMemorySender
 from sojourn_migrator.tasks.task import Task
 
 Send = Callable[[Chunks], Awaitable[object]]
+Announce = Callable[[dict[int, bytes]], Awaitable[None]]
 _FILES_AGAIN_SECONDS = 0.3  # A round sends the files again only if the previous round took this long.
 _MIN_BYTES = 8 << 20  # Less than this is not worth timing a round for, or preallocating.
 _PREALLOCATION_BYTES = 256 << 20  # The most that the destination preallocates at a time.
@@ -60,6 +62,9 @@ class PreCopy:
     def __init__(self, task: Task, dumper: Dumper, packer: Packer, send: Send, settings: MovesSection) -> None:
         self._task, self._dumper, self._packer, self._send, self._settings = task, dumper, packer, send, settings
         self._memory, self._speed, self._sent_bytes = MemorySender(), 1.0, 0
+        self._shared = SharedMemorySender()
+        # Shared memory is pre-copied only if this is set. It tells the destination the names of new objects.
+        self.announce_shared: Announce | None = None
         self._lazy_areas: dict[int, Ranges] = {}
         self._image = ImageSender(task.handle.inner_folder) if task.handle.has_own_image else None
         self.parameters = move_estimate.MoveParameters()
@@ -67,12 +72,17 @@ class PreCopy:
     @property
     def hashed_bytes(self) -> int:
         """The size of the memory and files whose changes are found by hashes."""
-        return self._memory.hashed_bytes + (self._image.hashed_bytes if self._image else 0)
+        shared_bytes = round(measure.SHARED_HASH_COST * self._shared.size_bytes)
+        return self._memory.hashed_bytes + shared_bytes + (self._image.hashed_bytes if self._image else 0)
+
+    @property
+    def _dirty_bytes(self) -> int:
+        return self._memory.dirty_bytes + self._shared.dirty_bytes
 
     @property
     def freeze_seconds(self) -> float:
         """The expected length of a freeze that began now."""
-        return move_estimate.freeze_seconds(self.parameters, self._memory.dirty_bytes, self.hashed_bytes)
+        return move_estimate.freeze_seconds(self.parameters, self._dirty_bytes, self.hashed_bytes)
 
     async def send_own_folders(self) -> None:
         """Send the image of the task's own folders while the task runs, whether or not there will be rounds."""
@@ -87,7 +97,7 @@ class PreCopy:
             due_bytes, seconds = await self._round(files=seconds >= _FILES_AGAIN_SECONDS)
             await self._scan()
             on_round(f"round {number}" + (f" at {self._speed:.0%} speed" if self._speed < 1 else ""))
-            speed = move_estimate.next_speed(self.parameters, number, due_bytes, self._memory.dirty_bytes, self._speed)
+            speed = move_estimate.next_speed(self.parameters, number, due_bytes, self._dirty_bytes, self._speed)
             if speed is None:
                 return
             if speed != self._speed:
@@ -108,18 +118,25 @@ class PreCopy:
         await self._scan()
         await self._round(files=True)
 
-    async def dump(self) -> tuple[OpenResources, keeper.RuntimeState]:
+    async def dump(self, on_stop: Callable[[], None] = lambda: None) -> tuple[OpenResources, keeper.RuntimeState]:
         """Dump the task, and send its changed pages meanwhile. That leaves only the pages that CRIU itself touches."""
 
         async def meanwhile() -> None:
             await self._task.handle.call(keeper.AwaitStop(), keeper.CRIU_SECONDS)
+            on_stop()
             if self._memory.pids:
                 lazy_areas = self._read_lazy_areas()
                 await self._send(self._memory.changes_while_stopped(lazy_areas, self._host_pids(), last=False))
+            if self._shared:
+                await self._send(self._shared_changes())
             if self._image:
                 await asyncio.to_thread(self._image.write_back)
 
-        resources, runtime = await self._dumper.dump(self._memory.pids, meanwhile)
+        def begin_try() -> Awaitable[None]:
+            self._shared.hide_from_criu(self._task.handle.inner_folder / keeper.IMAGES)
+            return meanwhile()
+
+        resources, runtime = await self._dumper.dump(self._memory.pids, begin_try)
         if self._image:  # This also writes back what CRIU has changed.
             await self._task.handle.call(keeper.CheckOwnFolders(), keeper.CRIU_SECONDS)
         self._checksums = await asyncio.to_thread(self._patch_images)
@@ -129,7 +146,11 @@ class PreCopy:
     def remaining_chunks(self, resources: OpenResources, *, audit: bool) -> Chunks:
         """Yield all that is left to send after the dump, and then verify that CRIU's images have not changed."""
         yield from self._memory.changes_while_stopped(self._lazy_areas, resources.host_pids, last=True)
+        if self._shared.may_hold_code(resources.host_pids.values()):
+            yield from self._shared_changes()
+        yield from self._shared.changes()  # This frees the objects that the task has dropped since the last round.
         if audit := audit or self._settings.audit:
+            yield from self._shared.audit()
             yield from self._memory.audit(self._lazy_areas, resources.host_pids)
         if self._image:
             yield from self._image.last_round(audit=audit)
@@ -145,12 +166,17 @@ class PreCopy:
         if self._image:
             spawn(asyncio.to_thread(self._image.close))
         spawn(asyncio.to_thread(self._memory.close))
+        spawn(asyncio.to_thread(self._shared.close))
+
+    def _shared_changes(self) -> Chunks:
+        self._shared.scan()
+        yield from self._shared.changes()
 
     async def _round(self, *, files: bool) -> tuple[int, float]:
         """Send one round, and return how many bytes of memory were dirty before it, and how long it took."""
-        began, due_bytes, self._sent_bytes = time.monotonic(), self._memory.dirty_bytes, 0
+        began, due_bytes, self._sent_bytes = time.monotonic(), self._dirty_bytes, 0
         file_chunks = self._image.round() if files and self._image else iter(())
-        memory_chunks = failpoints.after_first_item("copying", self._memory.changes())
+        memory_chunks = failpoints.after_first_item("copying", chain(self._memory.changes(), self._shared.changes()))
         await self._send(self._counted(chain(file_chunks, memory_chunks)))
         seconds = time.monotonic() - began
         if (sent_bytes := max(self._sent_bytes, due_bytes)) >= _MIN_BYTES:
@@ -165,6 +191,10 @@ class PreCopy:
     async def _scan(self) -> None:
         """Find the dirty pages, after starting to track any new processes and memory areas."""
         handle, memory = self._task.handle, self._memory
+        if self.announce_shared and (new := await asyncio.to_thread(self._shared.track, handle.processes())):
+            await self.announce_shared(new)
+        if self._shared:  # This is the slowest scan, so it comes first.
+            await asyncio.to_thread(self._shared.scan)
         if self._dumper.lazy_pages:
             await asyncio.to_thread(memory.drop_exited_or_execed)
             await self._track_new_processes()

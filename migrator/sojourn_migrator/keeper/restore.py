@@ -21,6 +21,7 @@ from sojourn_migrator.keeper.run_meter import estimated_figures
 from sojourn_migrator.linux import remote_syscalls, syscalls
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
 from sojourn_migrator.messages.keeper import CRIU_SECONDS, FIRST_TASK_PID, IMAGES, LOCK_HOLD, RuntimeState
+from sojourn_migrator.supplements.ipc import SHARED_MEMORY
 
 
 class TaskRestore:
@@ -85,6 +86,7 @@ class TaskRestore:
         except SojournError:
             self._criu.save_log()
             raise
+        SHARED_MEMORY.close()
         if terminal := task.streams.terminal:
             terminal.type(runtime.terminal_input)
         task.tokens.extend(runtime.signal_ids)

@@ -21,6 +21,7 @@ from sojourn_migrator.keeper.time_limit import TimeLimitGuard
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.messages.run_figures import AwaitFigures, ConfirmWarning, RunFigures
 from sojourn_migrator.supplements import features
+from sojourn_migrator.supplements.ipc import SHARED_MEMORY
 
 _CRIU_KERNEL_CACHES = ("/run/criu.kdat", "/run/criu/criu.kdat")
 _FIRST_LEASE_SECONDS = 5.0
@@ -75,6 +76,7 @@ class KeeperService:
         router.add(keeper.Commit, self._commit)
         router.add(keeper.RollBack, self._roll_back)
         router.add(keeper.PrepareRestore, self._prepare_restore)
+        router.add(keeper.CreateSharedMemory, self._create_shared_memory)
         router.add(keeper.RestoreTask, self._run_restore)
         router.add(keeper.Resume, self._resume)
         router.add(AwaitFigures, self._await_figures)
@@ -302,6 +304,9 @@ class KeeperService:
     async def _prepare_restore(self, _: object, __: keeper.PrepareRestore) -> None:
         await self._probe_kernel()
         self._restore = TaskRestore(self._task)
+
+    async def _create_shared_memory(self, _: object, request: keeper.CreateSharedMemory) -> dict[int, int]:
+        return SHARED_MEMORY.create(request.names)
 
     async def _run_restore(self, _: object, request: keeper.RestoreTask) -> None:
         if self._restore is None:

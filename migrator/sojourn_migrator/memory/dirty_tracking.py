@@ -17,7 +17,7 @@ from sojourn_migrator.memory import layout, remote_read, userfaultfd
 
 BLOCK_BYTES = 64 << 10
 _MAX_SCANS = 64
-_HASH_THREADS = min(4, len(os.sched_getaffinity(0)))
+HASH_THREADS = min(4, len(os.sched_getaffinity(0)))
 
 
 class DirtyTracker(ABC):
@@ -51,8 +51,8 @@ class HashTracker(DirtyTracker):
     def scan(self, areas: Ranges, *, running: bool) -> Ranges:
         present, sent = layout.present(self.host_pid, areas), self._sent
         known = [block for block in split_aligned(present, BLOCK_BYTES) if block in sent]
-        share = -(-len(known) // _HASH_THREADS) or 1
-        with ThreadPoolExecutor(_HASH_THREADS) as threads:
+        share = -(-len(known) // HASH_THREADS) or 1
+        with ThreadPoolExecutor(HASH_THREADS) as threads:
             parts = threads.map(self._unchanged, (known[at : at + share] for at in range(0, len(known), share)))
             self._sent = {block: sent[block] for part in parts for block in part}
         self.dirty = present - Ranges(self._sent)

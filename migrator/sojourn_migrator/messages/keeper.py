@@ -28,6 +28,8 @@ IMAGES = f"{SCRATCH}/images"
 # Among the images, a file with this prefix and a PID lists the memory areas of that process that CRIU must skip,
 # because they travel as lazy pages.
 LAZY_AREAS_PREFIX = "hidden-"
+# Among the images, a file with this prefix, a device and an inode names a shared memory object that CRIU must skip.
+PRECOPIED_PREFIX = "precopied-"
 # On the destination, this folder has the lazy pages of each process, in a file named after the PID. Two more files,
 # with the suffixes below, list the address ranges that are stored and those that had huge pages.
 LAZY_PAGE_STORE = f"{SCRATCH}/store"
@@ -408,6 +410,15 @@ class RollBack(Call[None], frozen=True):
 
 class PrepareRestore(Call[None], frozen=True):
     """The destination asks the keeper of a new pod to start CRIU ahead of the freeze, ready for `RestoreTask`."""
+
+
+class CreateSharedMemory(Call[dict[int, int]], frozen=True):
+    """The destination asks its keeper for a memfd for each shared memory object that is to be pre-copied.
+
+    The reply has the descriptors' numbers in the keeper, which hands the memfds to CRIU in the restore.
+    """
+
+    names: dict[int, bytes]  # by the inode number on the source
 
 
 class RestoreTask(Call[None], frozen=True):

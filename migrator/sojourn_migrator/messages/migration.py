@@ -4,7 +4,9 @@ The step numbers are those of "A move" in docs/architecture.md. The two migrator
 ever add to these messages.
 """
 
-from msgspec import field
+from typing import Annotated
+
+from msgspec import Meta, field
 
 from sojourn.model.hosts import Contact, SegmentNames
 from sojourn.model.reasons import Reason
@@ -13,6 +15,7 @@ from sojourn.model.tasks import Checkpoint, StreamPosition, TaskSpec
 from sojourn.protocol import Verdict
 from sojourn.rpc.envelope import Call
 from sojourn.rpc.versions import FIRST
+from sojourn_migrator.memory.shared_objects import MAX_OBJECTS
 from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.files import FileInfo, OpenFile, Sharing, SharingProbe
 from sojourn_migrator.messages.keeper import HostWrite, RuntimeState
@@ -91,6 +94,13 @@ class KeepsOwnDevice(Call[bool], frozen=True):
     """After its offer, the source asks whether the task's image will have the same device number on the destination."""
 
     move: MoveId
+
+
+class ExpectSharedMemory(Call[None], frozen=True):
+    """During pre-copy, the source names shared memory objects whose pages it is about to send."""
+
+    move: MoveId
+    names: Annotated[dict[Annotated[int, Meta(ge=0)], bytes], Meta(max_length=MAX_OBJECTS)]  # by inode number
 
 
 class IsMoveTraceable(Call[bool], frozen=True):

@@ -51,6 +51,12 @@ class StatFiles(envelope.Call[tuple[FileInfo, ...]], frozen=True):
     sampled_sizes: dict[bytes, int | None] = field(default_factory=dict)  # None stands for the whole file.
 
 
+class FlushFiles(envelope.Call[None], frozen=True):
+    """A migrator asks its helper to flush files before the freeze. `StatFiles` later reports any failure."""
+
+    paths: tuple[bytes, ...]
+
+
 class HashListings(envelope.Call[tuple[bytes, ...]], frozen=True):
     """A migrator asks its helper for a hash of the names that are left in each folder's listing from a position on."""
 

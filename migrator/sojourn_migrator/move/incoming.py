@@ -24,6 +24,7 @@ from sojourn_migrator.inspection import open_files
 from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.lifecycle import task as lifecycle
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.run_figures import RunFigures
@@ -124,6 +125,9 @@ class IncomingMoves:
 
     async def keeps_own_device(self, origin: Origin, request: migration.KeepsOwnDevice) -> bool:
         return await self._receiving(origin, request.move).keeps_own_device()
+
+    async def expect_shared_memory(self, origin: Origin, request: migration.ExpectSharedMemory) -> None:
+        await self._receiving(origin, request.move).expect_shared_memory(request.names)
 
     def admit_stream(self, move: str, connection: socket.socket, proof: bytes) -> bool:
         return move in self.under_way and self.under_way[move].admit_stream(connection, proof)
@@ -272,6 +276,14 @@ class IncomingMove:
     async def keeps_own_device(self) -> bool:
         return self._task is not None and await self._task.handle.call(keeper.HasKeptOwnDevice())
 
+    async def expect_shared_memory(self, names: dict[int, bytes]) -> None:
+        if self._task is None or self._receiving is None:
+            raise SojournError("No page stream has begun.")
+        handle, store = self._task.handle, self._unpacker.store
+        for inode, number in (await handle.call(keeper.CreateSharedMemory(names))).items():
+            with syscalls.borrowed_fd(handle.keeper_pid, number) as fd:
+                store.add_shared_object(inode, fd, handle.cgroup)
+
     def admit_stream(self, connection: socket.socket, proof: bytes) -> bool:
         if self._receiver is None or not self._receiver.accept(connection, proof):
             return False
@@ -306,7 +318,9 @@ class IncomingMove:
             if image_bytes <= SHRINK_ABOVE_BYTES:  # CRIU frees larger images while it reads them.
                 await asyncio.to_thread(checksums.check, missing_ok=True)  # A plain process's clock image is removed.
 
-        inspecting = asyncio.to_thread(open_files.inspect, handle.cgroup.processes(), self._task.spec, POD)
+        inspecting = asyncio.to_thread(
+            open_files.inspect, handle.cgroup.processes(), self._task.spec, POD, is_copy=True
+        )
         _, restored = await asyncio.gather(check_images(), inspecting)
         if misplaced := request.expected.parents.items() - restored.parents.items():
             problem = f"Its process {min(misplaced)[0]} is in a session in which CRIU cannot give it its parent back."

@@ -1,6 +1,7 @@
 """The source's work on a running task, up to the handover: the check, pre-copy and the freeze, in that order."""
 
 import asyncio
+import time
 from itertools import chain
 from math import inf
 
@@ -11,7 +12,7 @@ from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions
 from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
 from sojourn.text import format_duration
 from sojourn_migrator import failpoints
-from sojourn_migrator.dump import measure, patch_file_images
+from sojourn_migrator.dump import freeze_budget, measure, patch_file_images
 from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.dump.file_copies import FileCopier
 from sojourn_migrator.dump.precopy import PreCopy, uses_write_protection
@@ -31,7 +32,10 @@ from sojourn_migrator.stream.packer import Packer, patched_images
 from sojourn_migrator.stream.pieces import Chunks
 from sojourn_migrator.stream.rate_control import COMPRESSED_BYTES_PER_SECOND
 from sojourn_migrator.supplements import features
+from sojourn_migrator.supplements.ipc import SHARED_MEMORY
 from sojourn_migrator.tasks.task import Task
+
+_STALE_SECONDS = 0.05  # After this long, the last round is no longer recent.
 
 
 class LiveTransfer(Transfer):
@@ -44,8 +48,10 @@ class LiveTransfer(Transfer):
         environment, self._host_properties = context.tasks.environment, context.checks.properties
         self._task, self._environment, self._stats, self._options = task, environment, stats, options
         self._settings, self._heartbeat = environment.config.moves, context.heartbeat
-        self._budget_seconds = options.max_freeze_seconds or self._settings.max_freeze or inf
         self._dumper = Dumper(task, info.source, context.vacate_deadline, move_locks=move_locks)
+        self._dumper.budget.seconds = self._budget_seconds = (
+            options.max_freeze_seconds or self._settings.max_freeze or inf
+        )
         self._helper = UserHelper(task.spec.user, info.source)
         probe = SharedFolderProbe(self._helper, self._find_probes, stats.shared_devices[info.destination])
         self._files = SourceFiles(info.move, self._helper, probe, self._compare_files)
@@ -60,6 +66,7 @@ class LiveTransfer(Transfer):
 
     def close(self) -> None:
         super().close()
+        self._files.close()
         self._helper.close()
         self._dumper.close()
         if self._precopy:
@@ -101,6 +108,7 @@ class LiveTransfer(Transfer):
             lost_cpu_seconds=task.state.lost_cpu_seconds,
             figures=task.state.figures,
         )
+        self._precopies_shared = SHARED_MEMORY.name in self._capabilities.features & await task.handle.features()
         measuring = spawn(self._measure(resources, memory_bytes))
         # A failure to start the helper shows at its next use.
         starting = spawn(best_effort(self._dumper.start_helper(self._helper), SojournError))
@@ -114,7 +122,7 @@ class LiveTransfer(Transfer):
             obstacles += await self._while_active(self._files.compare(resources, frozen=False))
         if obstacles := obstacles or await self._check_traceable():
             raise Refusal(obstacles)
-        self.notes = tuple(resources.notes)
+        self.notes, self._checked = tuple(resources.notes), resources
         await self._predict(measuring.result())
         self.end_phase("check")
 
@@ -145,6 +153,8 @@ class LiveTransfer(Transfer):
         self._copier = FileCopier(self._packer, self._helper, self._task.spec.user)
         await self._send_more(chain(self._packer.before_freeze(), self._copier.pack(self._files.to_copy)))
         self._precopy = precopy = PreCopy(self._task, self._dumper, self._packer, self._send_more, self._settings)
+        precopy.announce_shared = self._announce_shared if self._precopies_shared else None
+        await self._while_active(self._files.flush_ahead(self._checked))
         await precopy.send_own_folders()
         if not (in_rounds := self.estimate is not None and self.estimate.mode is MoveMode.PRE_COPY):
             await precopy.preallocate(self.bytes_expected)
@@ -152,13 +162,14 @@ class LiveTransfer(Transfer):
         await failpoints.reach("prepared")
         if in_rounds:
             await precopy.run_rounds(self._parameters, self.end_phase)
+            await self._flush_again(precopy)
             freeze_only_seconds = self._freeze_only_bytes / precopy.parameters.bytes_per_second
             self._expected_seconds = precopy.freeze_seconds + freeze_only_seconds
             self._check_budget("Even after pre-copy, its")
 
     async def freeze(self) -> None:
         assert self._precopy is not None
-        resources, self._runtime = await self._precopy.dump()
+        resources, self._runtime = await self._precopy.dump(lambda: self._files.compare_early(self._checked))
         self.end_phase("stop", self.frozen_at)
         self.end_phase("dump")
         # The task may have gained state since the check.
@@ -170,7 +181,7 @@ class LiveTransfer(Transfer):
         chunks = self._precopy.remaining_chunks(resources, audit=self._options.audit)
         sending = asyncio.ensure_future(self._send(chunks, last=False))
         try:
-            if obstacles := await self._while_active(self._files.compare(resources, frozen=True)):
+            if obstacles := await self._while_active(self._files.compare_frozen(resources)):
                 raise Refusal(obstacles)
             await self._while_active(self._dumper.sync_home())
             if (there := self._dumper.destination_view) and not self._task.handle.served_view:
@@ -188,10 +199,10 @@ class LiveTransfer(Transfer):
         await self._task.handle.call(keeper.Commit())
 
     async def _measure(self, resources: OpenResources, memory_bytes: int) -> measure.Measurements:
-        pids, folders = list(resources.host_pids.values()), self._task.handle.private_folders()
-        lazy, protect = self._dumper.lazy_pages, uses_write_protection(self._task, self._settings)
+        folders, protect = self._task.handle.private_folders(), uses_write_protection(self._task, self._settings)
+        means = measure.Means(self._dumper.lazy_pages, protect, self._precopies_shared)
         return await asyncio.to_thread(
-            measure.measure, pids, folders, self._dumper.own_image(), memory_bytes, lazy, protect
+            measure.measure, resources, folders, self._dumper.own_image(), memory_bytes, means
         )
 
     async def _predict(self, measured: measure.Measurements) -> None:
@@ -217,7 +228,7 @@ class LiveTransfer(Transfer):
         if self._expected_seconds > self._budget_seconds:
             expected, budget = format_duration(self._expected_seconds), format_duration(self._budget_seconds)
             problem = f"{subject} freeze would take about {expected}, and the budget is {budget}."
-            raise Refusal([Reason(ReasonCode.MAX_FREEZE, f"{problem} Allow more with --max-freeze.")])
+            raise Refusal([Reason(ReasonCode.MAX_FREEZE, f"{problem} {freeze_budget.REMEDY}")])
 
     async def _send_more(self, chunks: Chunks) -> None:
         await self._while_active(self._send(chunks, last=False))
@@ -234,6 +245,17 @@ class LiveTransfer(Transfer):
         yield from patched_images(
             patch_file_images.patch(images, self._environment.criu, replacements, self._runtime, self._task.spec)
         )
+
+    async def _flush_again(self, precopy: PreCopy) -> None:
+        """Flush what the task has written during the rounds, and make up for the time that this takes."""
+        began = time.monotonic()
+        await self._while_active(self._files.flush_ahead(self._checked))
+        if time.monotonic() - began > _STALE_SECONDS:
+            await precopy.catch_up()
+            self.end_phase("flush")
+
+    async def _announce_shared(self, names: dict[int, bytes]) -> None:
+        await self._call(migration.ExpectSharedMemory(self._info.move, names), ANSWER_SECONDS)
 
     async def _find_probes(self, probes: tuple[SharingProbe, ...]) -> tuple[bool, ...]:
         return await self._call(migration.FindProbes(self._info.move, probes), HELPER_TIMEOUT_SECONDS + ANSWER_SECONDS)

@@ -7,6 +7,7 @@
  *     preload_descriptors.c   corrects how CRIU handles /dev/tty, eventfds and sockets
  *     preload_open_files.c    changes which files CRIU opens, and how
  *     preload_lazy_pages.c    hides the memory that the page stream transfers
+ *     preload_shared_memory.c hides and hands over the shared memory that is pre-copied
  *     preload_ptrace.c        lets the keeper use CRIU as a tracer, and corrects CRIU's own tracing
  *     reservations.c          keeps CRIU from spending memory on address space that is only reserved
  *     tracer.c                makes system calls inside stopped threads

@@ -43,5 +43,6 @@ extern int is_tracing;
 void take_user_ids(void);
 int open_sysctl_as_root(int folder, const char *path, int flags);
 int copy_keeper_fd(int fd);
+int take_shared_memory(int images, const char *inode);
 
 #pragma GCC visibility pop

@@ -2,6 +2,7 @@
 #include "criu_preload.h"
 
 #define MASTER "dev/pts/master-"
+#define SHARED_PAGES "pagemap-shmem-"
 #define HANDED "proc/1/cwd/scratch/images/handed-"
 
 /*
@@ -46,6 +47,9 @@ int openat64(int folder, const char *path, int flags, ...)
 
 	if ((!strncmp(path, MASTER, strlen(MASTER)) || !strncmp(path, HANDED, strlen(HANDED))) && getenv("SOJOURN_RESTORES"))
 		return take_from_keeper(strrchr(path, '/') + 1);
+	if (!strncmp(path, SHARED_PAGES, strlen(SHARED_PAGES)) && getenv("SOJOURN_RESTORES") &&
+	    take_shared_memory(folder, path + strlen(SHARED_PAGES)))
+		return errno = EIO, -1;
 	/* A dump reopens each of the task's files to read its first bytes, which must not change the access time. */
 	if (is_tracing && flags == O_RDONLY && !strncmp(path, "fd/", 3) &&
 	    (fd = syscall(SYS_openat, folder, path, O_NOATIME, 0)) >= 0)

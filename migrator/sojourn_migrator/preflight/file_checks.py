@@ -26,6 +26,8 @@ from sojourn_migrator.preflight.shared_folders import SharedFolderProbe
 from sojourn_migrator.refusal import bounded, display_path
 
 _MISSING = FileInfo(os.strerror(errno.ENOENT), errno=errno.ENOENT)
+_FLUSHED_AT_ONCE = 256  # Each request must be done within the helper's time limit.
+_HIDDEN_FOLDERS = tuple(map(os.fsencode, HIDDEN_FOLDERS))
 _VERBS = {Access.READ: "reads", Access.WRITE: "writes", Access.CWD: "works in"}
 
 
@@ -42,6 +44,8 @@ class SourceFiles:
         self._move, self._helper, self._probe, self._send = move, helper, probe, send
         self._digests: frozenset[bytes] = frozenset()
         self._infos: dict[OpenFile, FileInfo] = {}
+        self._is_served_by_path: dict[bytes, bool] = {}
+        self._early: asyncio.Task[Reasons] | None = None
         self.views: tuple[FileView, ...] = ()  # those of the source and the destination, if the task has a home
         self.to_copy: dict[bytes, FileInfo] = {}  # the files that the destination lacked at the last comparison
 
@@ -78,12 +82,57 @@ class SourceFiles:
             reasons.append(Reason(ReasonCode.FILES_TOO_LARGE, f"{what}, {problem}. Put them on its home."))
         return tuple(reasons)
 
+    def compare_early(self, guess: OpenResources) -> None:
+        """Begin the freeze's comparison while CRIU dumps the stopped task, in case it still has the same files."""
+
+        async def compare(earlier: asyncio.Task[Reasons] | None) -> Reasons:
+            if earlier:  # It was for a dump that has been rolled back.
+                await asyncio.wait([earlier])
+            return await self.compare(guess, frozen=True)
+
+        if not _is_watching(guess):
+            self._guess, self._early = guess, asyncio.create_task(compare(self._early))
+            # Its result may never be asked for, and asyncio would then log its exception.
+            self._early.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    async def compare_frozen(self, resources: OpenResources) -> Reasons:
+        """Compare the files of the dumped task, unless `compare_early` has done that for these very files."""
+        if self._early:
+            if self._inputs(self._guess) == self._inputs(resources):
+                return await self._early
+            await asyncio.wait([self._early])
+        return await self.compare(resources, frozen=True)
+
+    def close(self) -> None:
+        if self._early:
+            self._early.cancel()
+
+    def _inputs(self, resources: OpenResources) -> tuple[object, ...]:
+        """Return all that a comparison depends on."""
+        of_host = resources.kernel_features, resources.host_writes, resources.home_watches
+        return resources.files, resources.locked_paths, self._unbuffered(resources), of_host
+
+    async def flush_ahead(self, resources: OpenResources) -> None:
+        """Flush the files that the running task writes, so that the freeze flushes only those written since."""
+        if _is_watching(resources):
+            return
+        paths = tuple(
+            {file.path for file in resources.files if file.access is Access.WRITE} - self._unbuffered(resources)
+        )
+        for first in range(0, len(paths), _FLUSHED_AT_ONCE):
+            await self._helper.call(user_helper.FlushFiles(paths[first : first + _FLUSHED_AT_ONCE]))
+
+    def _unbuffered(self, resources: OpenResources) -> frozenset[bytes]:
+        """Return the served files that are not mapped. A write to such a file reaches the home at once."""
+        return self._served(resources) - {file.path for file, link in resources.proc_links if "/map_files/" in link}
+
+    def _served(self, resources: OpenResources) -> frozenset[bytes]:
+        return frozenset(file.path for file in resources.files if self._is_served(file))
+
     async def _compare_once(self, resources: OpenResources, frozen: bool) -> FileComparison:
         """Examine the task's files on this host, and have the destination compare them with its own."""
         files = tuple(sorted(resources.files, key=lambda file: (file.path, file.access)))
-        served = frozenset(file.path for file in files if self._is_served(file))
-        # A write to a served file reaches the home at once, unless it goes through a mapping.
-        unbuffered = served - {file.path for file, link in resources.proc_links if "/map_files/" in link}
+        served, unbuffered = self._served(resources), self._unbuffered(resources)
         infos = await self._helper.call(user_helper.StatFiles(files, self._digests, frozen, served, unbuffered))
         self._infos = dict(zip(files, infos, strict=True))
         required = tuple(
@@ -97,12 +146,19 @@ class SourceFiles:
 
     def _is_served(self, file: OpenFile) -> bool:
         """Return whether one of the two hosts gets the file from the home's server. Both then see the home's file."""
-        return any(view.serves(file.path) for view in self.views)
+        if (served := self._is_served_by_path.get(file.path)) is None:
+            served = self._is_served_by_path[file.path] = any(view.serves(file.path) for view in self.views)
+        return served
 
     def _sharing(self, file: OpenFile, resources: OpenResources) -> Sharing:
         if self._is_served(file):
             return Sharing.BY_INODE
         return self._probe.results[_folder(file)] if _must_be_shared(file, resources) else Sharing.UNTESTED
+
+
+def _is_watching(resources: OpenResources) -> bool:
+    """Return whether the running task could notice that its files are opened."""
+    return bool(resources.watches.inodes or resources.watches.read_watched)
 
 
 def _must_be_shared(file: OpenFile, resources: OpenResources) -> bool:
@@ -184,7 +240,14 @@ class DestinationFiles:
 
     def _obstacle(self, item: RequiredFile, here: FileInfo, frozen: bool) -> Reason | None:
         """Return the reason why one file prevents the move, or None. `here` describes the file on this host."""
-        there, path, host, access = item.info, display_path(item.file.path), self._host, item.file.access
+        there, host, access = item.info, self._host, item.file.access
+        if stat.S_ISREG(there.mode) and not (there.error or here.error or self._is_covered(item.file.path)):
+            is_proven = item.sharing is Sharing.SHARED or (
+                item.sharing is Sharing.BY_INODE and there.inode == here.inode
+            )
+            if is_proven or (access is Access.READ and item.sharing is Sharing.UNTESTED and not item.locked):
+                return None  # This is the usual case, which a task may have thousands of.
+        path = display_path(item.file.path)
         what = f"{item.process_label} {'locks' if item.locked else _VERBS[access]} {path}"
         code = ReasonCode.FOLDER_NOT_SHARED if access is Access.CWD else ReasonCode.FILE_NOT_SHARED
         remedy = "Use a folder of the task's home, or its own /tmp."
@@ -217,7 +280,7 @@ class DestinationFiles:
 
     def _is_covered(self, path: bytes) -> bool:
         """Return whether a pod covers the host's file at this path. Only a plain process can have such a file open."""
-        return self._spec.is_own(path) or within(path, tuple(map(os.fsencode, HIDDEN_FOLDERS)))
+        return self._spec.is_own(path) or within(path, _HIDDEN_FOLDERS)
 
     async def verify(self, restored: OpenResources, kernel_files: frozenset[OpenFile], criu_log: bytes) -> Reasons:
         """Return a reason for each file that the restored copy has open and that was not approved.

@@ -13,7 +13,17 @@ from sojourn.errors import SojournError
 from sojourn_migrator.linux.ranges import EVERYWHERE, Range, Ranges, split_aligned
 from sojourn_migrator.memory import layout, remote_read
 from sojourn_migrator.memory.dirty_tracking import DirtyTracker, HashTracker, PinnedPagesError, WriteProtectTracker
-from sojourn_migrator.stream.pieces import CHUNK_BYTES, MAX_PIECES, Chunks, Cleared, Digest, HugeRange, LazyData, Piece
+from sojourn_migrator.stream.pieces import (
+    CHUNK_BYTES,
+    MAX_PIECES,
+    Chunk,
+    Chunks,
+    Cleared,
+    Digest,
+    HugeRange,
+    LazyData,
+    Piece,
+)
 
 _ZEROS = bytes(PAGESIZE)
 # A smaller process that is tracked by hashes is also sent while CRIU dumps it. That saves more time than hashing the
@@ -93,7 +103,7 @@ class MemorySender:
         Memory that cannot be read stays dirty for the next round, or is an error if `whole` is set.
         """
         cleared, self._cleared = self._cleared, []
-        yield from _no_payload(cleared)
+        yield from no_payload(cleared)
         for pid, process in list(self._processes.items()):
             tracker = process.tracker
             dirty, tracker.dirty = tracker.dirty, Ranges()
@@ -132,7 +142,7 @@ class MemorySender:
                     self._scan_running(pid, lazy_areas[pid])
         yield from self.changes(whole=last)
         for pid, process in self._processes.items() if last else ():
-            yield from _no_payload(HugeRange(pid, start, end - start) for start, end in process.huge & lazy_areas[pid])
+            yield from no_payload(HugeRange(pid, start, end - start) for start, end in process.huge & lazy_areas[pid])
 
     def audit(self, lazy_areas: Mapping[int, Ranges], host_pids: Mapping[int, int]) -> Chunks:
         """Yield a digest of all memory in these areas, for the destination to compare. This uses no tracker."""
@@ -144,7 +154,7 @@ class MemorySender:
                 for start, end in remote_read.read_into(host_pids[pid], batch, buffer):
                     digest = xxh3_64_intdigest(buffer[at : (at := at + end - start)])
                     pieces.append(Digest(pid, start, end - start, digest))
-                yield from _no_payload(pieces)
+                yield from no_payload(pieces)
 
     def close(self) -> None:
         """Stop tracking, and collapse the huge pages that tracking split, in case the task stays on this host."""
@@ -184,27 +194,33 @@ class MemorySender:
             process.tracker.close()
         os.close(process.pidfd)
 
-    def _pack(self, pid: int, tracker: DirtyTracker, read_ranges: list[Range]) -> tuple[tuple[Piece, ...], memoryview]:
-        """Return a chunk for the ranges that are in the buffer. Pages of zeros are described, but not sent."""
-        view, pieces, at, kept = memoryview(self._buffer), list[Piece](), 0, 0
+    def _pack(self, pid: int, tracker: DirtyTracker, read_ranges: list[Range]) -> Chunk:
+        view, at = memoryview(self._buffer), 0
         for start, end in read_ranges:
-            data, zeros = view[at : at + end - start], Ranges()
-            tracker.record_sent(start, data)
-            if 0 in (first_words := data.cast("Q")[:: PAGESIZE // 8].tolist()):
-                for offset in (index * PAGESIZE for index, word in enumerate(first_words) if not word):
-                    if self._buffer.startswith(_ZEROS, at + offset):
-                        zeros.add(offset, offset + PAGESIZE)
-            pieces += [Cleared(pid, start + low, high - low) for low, high in zeros]
-            for low, high in Ranges([(0, len(data))]) - zeros if zeros else [(0, len(data))]:
-                if kept != at + low:
-                    view[kept : kept + high - low] = data[low:high]
-                pieces.append(LazyData(pid, start + low, high - low))
-                kept += high - low
-            at += end - start
-        return tuple(pieces), view[:kept]
+            tracker.record_sent(start, view[at : (at := at + end - start)])
+        return without_zeros(pid, read_ranges, self._buffer)
 
 
-def _no_payload(pieces: Iterable[Piece]) -> Chunks:
+def without_zeros(pid: int, read_ranges: list[Range], buffer: bytearray) -> Chunk:
+    """Return a chunk for the ranges that are in the buffer. Pages of zeros are described, but not sent."""
+    view, pieces, at, kept = memoryview(buffer), list[Piece](), 0, 0
+    for start, end in read_ranges:
+        data, zeros = view[at : at + end - start], Ranges()
+        if 0 in (first_words := data.cast("Q")[:: PAGESIZE // 8].tolist()):
+            for offset in (index * PAGESIZE for index, word in enumerate(first_words) if not word):
+                if buffer.startswith(_ZEROS, at + offset):
+                    zeros.add(offset, offset + PAGESIZE)
+        pieces += [Cleared(pid, start + low, high - low) for low, high in zeros]
+        for low, high in Ranges([(0, len(data))]) - zeros if zeros else [(0, len(data))]:
+            if kept != at + low:
+                view[kept : kept + high - low] = data[low:high]
+            pieces.append(LazyData(pid, start + low, high - low))
+            kept += high - low
+        at += end - start
+    return tuple(pieces), view[:kept]
+
+
+def no_payload(pieces: Iterable[Piece]) -> Chunks:
     rest = tuple(pieces)
     for at in range(0, len(rest), MAX_PIECES):
         yield rest[at : at + MAX_PIECES], _EMPTY

@@ -44,7 +44,7 @@ class Unpacker:
         """`areas` has the folder of each area that may be written, if they are not the page stream's."""
         self._inside, self._areas = inside, areas or {area: area for area in AREAS}
         self.pages = CriuPageFiles(inside / keeper.IMAGES, criu)
-        self._store = LazyPageStore(inside / keeper.LAZY_PAGE_STORE, max_bytes)
+        self.store = LazyPageStore(inside / keeper.LAZY_PAGE_STORE, max_bytes)
         self._file: tuple[int, Node] | None = None
         self._folders: list[Node] = []
         self.bytes_received = self.image_bytes = 0
@@ -76,14 +76,14 @@ class Unpacker:
                     os.unlink(piece.place[-1], dir_fd=parent)
             else:
                 length = piece.length if isinstance(piece, LazyData) else 0
-                self._store.take(piece, payload[:length])
+                self.store.take(piece, payload[:length])
                 payload = payload[length:]
 
     @_rejecting_bad_values()
     def finish(self) -> None:
         self.finish_file()
         self.pages.finish()
-        self._store.finish()
+        self.store.finish()
         # Folders come last, because creating a file changes its folder's time, and the file would inherit the ACL.
         for node in reversed(self._folders):
             with self._parent(node.area, node.place) as parent:
@@ -91,7 +91,7 @@ class Unpacker:
 
     def close(self) -> None:
         self.pages.close()
-        self._store.close()
+        self.store.close()
         if self._file:
             os.close(self._file[0])
             self._file = None

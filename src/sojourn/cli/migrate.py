@@ -60,7 +60,9 @@ class _Command(click.Command):
     type=click.Choice([mode.value for mode in MoveMode], case_sensitive=False),
     help="Pre-copy memory while the task runs, or stop it for all of the copying. By default, Sojourn chooses.",
 )
-@click.option("--max-freeze", metavar="DURATION", help="Refuse the move if the predicted freeze is longer, like 200ms.")
+@click.option(
+    "--max-freeze", metavar="DURATION", help="Refuse or roll back a move that freezes for longer, like 200ms."
+)
 @click.option("--audit", is_flag=True, help="Compare every page before the handover. This lengthens the freeze.")
 @json_option
 @click.version_option(__version__)

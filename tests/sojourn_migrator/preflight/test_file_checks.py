@@ -82,7 +82,7 @@ async def refusal_codes(folder, statement):
         helper.close()
         os.write(copy.stdin.fileno(), b"\n")
         assert copy.stdout.readline() == b"\n"
-        restored = open_files.inspect([copy.pid], SPEC, POD)
+        restored = open_files.inspect([copy.pid], SPEC, POD, is_copy=True)
         return {reason.code for reason in await files.verify(restored, frozenset(restored.kernel_files), b"")}
 
 

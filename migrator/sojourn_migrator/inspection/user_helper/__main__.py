@@ -22,6 +22,7 @@ from sojourn.rpc import envelope, unix
 from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.inspection.user_helper import MAX_COMPARED_BYTES
+from sojourn_migrator.inspection.user_helper.flushing import Flusher
 from sojourn_migrator.linux import account_check, fork_server, syscalls
 from sojourn_migrator.linux.folder_positions import read_entries
 from sojourn_migrator.messages import user_helper
@@ -31,9 +32,18 @@ from sojourn_migrator.undo import put_back
 _MAX_ENTRIES = 10_000
 
 
-def _stat_file(file: OpenFile, request: user_helper.StatFiles) -> FileInfo:
+def _stat_files(request: user_helper.StatFiles, flusher: Flusher) -> list[FileInfo]:
+    written = {file.path for file in request.files if file.access is Access.WRITE} - request.unbuffered_paths
+    fresh = flusher.flush(written) if request.flush else {}
+    return [_stat_file(file, request, flusher, fresh.get(file.path)) for file in request.files]
+
+
+def _stat_file(
+    file: OpenFile, request: user_helper.StatFiles, flusher: Flusher, fresh: os.stat_result | None
+) -> FileInfo:
+    """Describe one file. `fresh` is its status, if that has just come from its server."""
     try:
-        status = os.stat(file.path)
+        status = fresh or os.stat(file.path)
         digest = None
         if file.access is Access.CWD:
             os.stat(file.path + b"/.")
@@ -47,12 +57,13 @@ def _stat_file(file: OpenFile, request: user_helper.StatFiles) -> FileInfo:
             checked(libc.access(file.path, rights), file.path)
             if file.path in request.unbuffered_paths:
                 return _file_info(status)
-            flushes = request.flush and writes
-            mode = os.O_PATH if not flushes else os.O_RDONLY if os.access(file.path, os.R_OK) else os.O_WRONLY
-            with syscalls.closing_fd(os.open(file.path, mode | os.O_NONBLOCK)) as fd:
-                if flushes:
-                    os.fdatasync(fd)
-                status = syscalls.fresh_status(fd)
+            if request.flush and writes:
+                flusher.check(file.path)
+            if not fresh:
+                with syscalls.closing_fd(os.open(file.path, os.O_PATH)) as fd:
+                    status = syscalls.fresh_status(fd)
+            if writes:
+                flusher.observe(status)
             can_compare = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_COMPARED_BYTES
             if can_compare and file.path in request.digest_paths:
                 digest = _digest(file.path, status.st_size, status.st_ino, status.st_ctime_ns)
@@ -160,7 +171,7 @@ async def _check_access(_: None, request: user_helper.CheckAccess) -> user_helpe
 
 
 async def _serve() -> None:
-    probes, opened = ExitStack(), ExitStack()
+    probes, opened, flusher = ExitStack(), ExitStack(), Flusher()
 
     async def become_user(_: None, request: user_helper.BecomeUser) -> int:
         if request.keeper_pid:
@@ -170,7 +181,10 @@ async def _serve() -> None:
         return os.getpid()
 
     async def stat_files(_: None, request: user_helper.StatFiles) -> list[FileInfo]:
-        return [_stat_file(file, request) for file in request.files]
+        return _stat_files(request, flusher)
+
+    async def flush_files(_: None, request: user_helper.FlushFiles) -> None:
+        flusher.flush(request.paths)
 
     async def open_for_reading(_: None, request: user_helper.OpenForReading) -> int | None:
         opened.close()
@@ -208,6 +222,7 @@ async def _serve() -> None:
     router.add(user_helper.BecomeUser, become_user)
     router.add(user_helper.CheckAccess, _check_access)
     router.add(user_helper.StatFiles, stat_files)
+    router.add(user_helper.FlushFiles, flush_files)
     router.add(user_helper.OpenForReading, open_for_reading)
     router.add(user_helper.CheckPrefix, check_prefix)
     router.add(user_helper.FindNewerFiles, find_newer_files)

@@ -1,0 +1,69 @@
+"""sharer.py NAME: changes its shared memory in every way until NAME.stop exists, and says whether all of it is right.
+
+Each change is a few bytes, so that no later one hides a lost page. A private copy of each object is the judge.
+"""
+
+import fcntl
+import mmap
+import os
+import random
+import sys
+import time
+
+MIB = 1 << 20
+dice = random.Random(1)
+
+
+class Shared:
+    def __init__(self, size, name=None, flags=0):
+        self.fd, self.expected = os.memfd_create(name, flags) if name else -1, bytearray(dice.randbytes(size))
+        if name:
+            os.ftruncate(self.fd, size)
+        self.memory = mmap.mmap(self.fd, size)
+        self.memory[:] = self.expected
+
+    def change(self):
+        at, data, way = dice.randrange(len(self.memory) - 8), dice.randbytes(8), dice.randrange(20)
+        if way == 0:
+            at, data = at - at % mmap.PAGESIZE, bytes(min(mmap.PAGESIZE, len(self.memory) - at + at % mmap.PAGESIZE))
+            self.memory.madvise(mmap.MADV_REMOVE, at, len(data))
+        elif way < 4:  # This child is gone long before any round could see it.
+            if not (child := os.fork()):
+                self.memory[at : at + 8] = data
+                os._exit(0)
+            os.waitpid(child, 0)
+        elif way < 10 and self.fd >= 0:
+            os.pwrite(self.fd, data, at)
+        else:
+            self.memory[at : at + 8] = data
+        self.expected[at : at + len(data)] = data
+
+    def resize(self):
+        self.memory.resize(size := len(self.memory) + dice.randrange(-9000, 9000))
+        self.expected = self.expected[:size].ljust(size, b"\0")
+
+    def facts(self):
+        status = os.fstat(self.fd)
+        return (
+            os.readlink(f"/proc/self/fd/{self.fd}"),
+            status.st_uid,
+            status.st_mode,
+            fcntl.fcntl(self.fd, fcntl.F_GET_SEALS),
+        )
+
+
+anonymous, sealed, elastic = Shared(48 * MIB), Shared(6 * MIB, "sealed", os.MFD_ALLOW_SEALING), Shared(6 * MIB, "a b")
+fcntl.fcntl(sealed.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+passing, facts, right = Shared(3 * MIB), (sealed.facts(), elastic.facts()), True
+print("ready", flush=True)
+while not os.path.exists(f"{sys.argv[1]}.stop"):
+    dice.choice((anonymous, sealed, elastic, passing)).change()
+    if not dice.randrange(20):
+        elastic.resize()
+    if not dice.randrange(100):
+        right &= passing.memory[:] == passing.expected
+        passing = Shared(3 * MIB)
+    time.sleep(0.005)
+right &= all(one.memory[:] == one.expected for one in (anonymous, sealed, elastic, passing))
+right &= facts == (sealed.facts(), elastic.facts()) and os.fstat(elastic.fd).st_size == len(elastic.expected)
+print("intact" if right else "damaged")
