@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
 
 CASES = (
-    Case("16 MiB", 16, 15, by_tar, 1.0),
+    Case("16 MiB", 16, 15, by_tar, 0.8),
     Case("16 MiB, beside the page server", 16, 3, by_page_server, None),
     Case("256 MiB", 256, 3, by_page_server, None),
     Case("1 GiB", 1024, 5, by_page_server, 0.05),

@@ -15,7 +15,7 @@ _NUMPY = """if True:
         vector = matrix @ vector
         vector /= vector.max()
 """
-_JAVA = """public class Cache {
+JAVA = """public class Cache {
     public static void main(String[] arguments) {
         var dice = new java.util.Random(1);
         var cache = new java.util.HashMap<Integer, byte[]>();
@@ -36,7 +36,7 @@ PROGRAMS = {
 
 def run() -> Iterator[Result]:
     with a_testbed(hosts=2) as lab:
-        (lab.shared / "Cache.java").write_text(_JAVA)
+        (lab.shared / "Cache.java").write_text(JAVA)
         for name, command in PROGRAMS.items():
             job, moves = lab.start(*command), []
             lab.await_output(job, "ready")

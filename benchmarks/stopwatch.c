@@ -1,8 +1,9 @@
 /*
- * stopwatch MIB NAME [all|scattered]: holds MIB of incompressible memory, keeps writing to 16 MiB of it, and times its
+ * stopwatch MIB NAME [KIND [COUNT]]: holds MIB of incompressible memory, keeps writing to 16 MiB of it, and times its
  * own pauses by the wall clock, since a task's monotonic clock stands still in a move. With "all" it writes to every
  * page without a rest, and with "scattered" a hole follows each 16 KiB. It makes NAME.ready when it has begun. Once
  * NAME.stop exists, it writes its longest pause in seconds to NAME.result, or -1 if its memory has changed.
+ * shapes.h has the other kinds.
  */
 #include <stdint.h>
 #include <stdio.h>
@@ -10,6 +11,8 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "shapes.h"
 
 enum { PAGE_WORDS = 512, RUN_WORDS = 4 * PAGE_WORDS };
 
@@ -41,13 +44,15 @@ int main(int argc, char **argv)
 	if (argc < 3)
 		return 2;
 	size_t words = strtoul(argv[1], NULL, 10) << 17;
-	int restless = argc > 3 && !strcmp(argv[3], "all"), scattered = argc > 3 && !strcmp(argv[3], "scattered");
+	const char *kind = argc > 3 ? argv[3] : "";
+	int restless = !strcmp(kind, "all"), scattered = !strcmp(kind, "scattered");
 	size_t hot_pages = restless ? words / PAGE_WORDS : 4096;
-	volatile uint64_t *memory = aligned_alloc(4096, (1 + scattered) * words * sizeof *memory);
+	volatile uint64_t *memory = memory_of(kind, (1 + scattered) * words * sizeof *memory);
 #define WORD(i) memory[(i) + scattered * ((i) / RUN_WORDS * RUN_WORDS)]
 	uint64_t x = 1;
 	double longest = 0;
 
+	take_shape(kind, argc > 4 ? atoi(argv[4]) : 0, named(argv[2], "files"));
 	for (size_t i = 0; i < words; i++)
 		WORD(i) = next(&x);
 	fclose(fopen(named(argv[2], "ready"), "w"));

@@ -54,6 +54,7 @@ def _await_start(lab: Lab, command: list[str]) -> None:
 
 def _by_criu(lab: Lab, command: list[str], *, page_server: bool) -> None:
     criu, images = shlex.join(installation.chosen().command), f"/dev/shm/{command[2]}"
+    criu += " --tcp-established --network-lock skip" * ("connections" in command)
     # A high PID, which is free on the other host too.
     start = f"echo 30000 >/proc/sys/kernel/ns_last_pid; setsid {shlex.join(command)} <&- >&- 2>&- & echo $!"
     pid = lab.sh("h1", "sh", "-c", start).stdout.strip()
@@ -75,9 +76,9 @@ def _by_criu(lab: Lab, command: list[str], *, page_server: bool) -> None:
         lab.sh(host, "rm", "-r", images)
 
 
-def pause_of(way: Way, lab: Lab, mib: int, *kind: str) -> tuple[float, Move | None]:
+def pause_of(way: Way, lab: Lab, mib: int, *kind: str, program: str = "./stopwatch") -> tuple[float, Move | None]:
     name = secrets.token_hex(4)
-    move = way(lab, ["./stopwatch", str(mib), name, *kind])
+    move = way(lab, [program, str(mib), name, *kind])
     (lab.shared / f"{name}.stop").touch()
     result = lab.shared / f"{name}.result"
     seconds = float(until(lambda: result.exists() and result.read_text(), "the stopwatch's result", 300))
