@@ -310,6 +310,8 @@ class BalancerService:
             moves.remove(stayed)  # This plain process stayed where it was, so it never became a task.
             self._gang.forget([stayed.task])
         self._save(moves)
+        if moves and self._executor.plan.evictions:
+            self._wake.set()  # Nor need the next task that must leave a host.
         if self._registry.claims.settle(host, heartbeat, time.monotonic()):
             self._store.save_claims(self._registry.claims.values())
         for move in moves:

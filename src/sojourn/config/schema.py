@@ -49,12 +49,16 @@ class BalanceSection(Section, frozen=True):
 
     automatic: bool = True
     dry_run: bool = False
-    moves_per_host: int = 2
-    moves_per_link: int = 1
+    # If neither is set, the policy's defaults apply, under which more small tasks may leave a host at once.
+    moves_per_host: int | None = None
+    moves_per_link: int | None = None
+    max_freeze: Duration = Duration(0.5)  # The freeze budget of a move that is made for balance alone.
 
     def __post_init__(self) -> None:
-        if not (1 <= self.moves_per_host <= MAX_MOVES and 1 <= self.moves_per_link <= MAX_MOVES):
+        if not all(limit is None or 1 <= limit <= MAX_MOVES for limit in (self.moves_per_host, self.moves_per_link)):
             raise ValueError(f"moves_per_host and moves_per_link must be from 1 to {MAX_MOVES}")
+        if self.max_freeze <= 0:
+            raise ValueError("max_freeze must be more than 0")
 
 
 class EtcdSection(Section, frozen=True):

@@ -49,6 +49,8 @@ def why_unmovable(state: ProjectedState, task: TaskView) -> str | None:
         return "it mostly does I/O, and its files are there"
     if task.load < MIN_LOAD and not task.file_use and not _lacks_memory(state, task.host):
         return "it mostly sleeps"
+    if task.freezes_too_long and not _lacks_memory(state, task.host):
+        return "a move would freeze it for longer than balance.max_freeze or moves.max_freeze allows"
     return None
 
 
@@ -100,6 +102,7 @@ def bring_home(state: ProjectedState) -> None:
         if state.has_move_slot(task.host, task.home):
             terms, saved_seconds, _objection = assess_move(state, task, task.home)
             state.move(task, task.home, _sentence(state, task, task.home, terms, saved_seconds))
+            state.plan.for_balance.add(task.id)
 
 
 def why_not_home(state: ProjectedState, task: TaskView) -> str | None:
@@ -191,6 +194,8 @@ def _move_one_task(state: ProjectedState, source: str, candidates: CandidateCach
         if promising and (name := _choose(state, task, entries)):
             terms, saved_seconds, objection = assess_move(state, task, name)
             if objection is None:
+                if not short or state.current_terms(task).memory <= terms.memory:
+                    state.plan.for_balance.add(task.id)
                 state.move(task, name, _sentence(state, task, name, terms, saved_seconds))
                 return True
     return False

@@ -27,6 +27,7 @@ class Plan:
 
     starts: dict[str, list[PlanDecision]] = field(default_factory=dict)  # by request
     moves: list[PlanDecision] = field(default_factory=list)
+    for_balance: set[str] = field(default_factory=set)  # the tasks whose moves only make work run faster
     suspensions: list[PlanDecision] = field(default_factory=list)
     checkpoints: list[PlanDecision] = field(default_factory=list)
     # The tasks of batch jobs that give up their cores, and those that get them back. A job's tasks are listed together.

@@ -5,6 +5,7 @@ from itertools import islice
 from math import inf
 
 from sojourn.model.hosts import HostState
+from sojourn.policy.balancing import MIN_LOAD
 from sojourn.policy.decisions import PlanDecision
 from sojourn.policy.projected_state import SAFETY_FACTOR, ProjectedState
 from sojourn.policy.snapshot import HostView, TaskView
@@ -37,17 +38,22 @@ def destinations(state: ProjectedState, task: TaskView, seconds_left: float = in
             return False
         return SAFETY_FACTOR * state.timing.seconds(task.traffic_bytes, task.host, name) < seconds_left
 
-    def price(name: str) -> tuple[bool, int, float]:
-        is_full = state.why_no_cores(task, name) is not None
-        return is_full, ranks.get(name, 0) // state.cores(name), sum(state.terms_after_move(task, name))
+    def price(name: str) -> tuple[bool, int, float, float, bool]:
+        is_full, terms = state.why_no_cores(task, name) is not None, state.terms_after_move(task, name)
+        # A task that mostly sleeps costs next to nothing anywhere, so noise would choose its host.
+        cost = terms.memory + terms.files if task.load < MIN_LOAD else sum(terms)
+        stacked = ranks.get(name, 0) // state.cores(name)
+        return is_full, stacked, cost, state.tasks_per_core(name), not state.has_eviction_slot(task, name)
 
-    names = list(islice(filter(fits, state.open_hosts(task.uid, task.hosts)), _HOSTS_PRICED))
+    # A task that has to wait for its turn only needs to know that some host would take it.
+    count = _HOSTS_PRICED if state.may_evict_more(task.host) else 1
+    names = list(islice(filter(fits, state.open_hosts(task.uid, task.hosts)), count))
     if task.cores:  # A host's load does not show the cores that sleeping batch jobs have.
         free = (name for name in state.open_hosts(task.uid, state.ledger.hosts_with_free_cores()) if name not in names)
-        names += list(islice(filter(fits, free), _HOSTS_PRICED))
+        names += list(islice(filter(fits, free), count))
     if task.file_use and task.home and task.home in state.hosts and task.home not in names and fits(task.home):
         names.append(task.home)
-    return sorted(names, key=price)
+    return sorted(names, key=price) if len(names) > 1 else names
 
 
 def can_checkpoint(state: ProjectedState, task: TaskView) -> bool:
@@ -84,7 +90,7 @@ def evict(
     can_save = can_checkpoint(state, task) and _busy_seconds(state, task) < seconds_left
     hosts = destinations(state, task, seconds_left) if method is Eviction.MOVE else []
     if hurry:
-        hosts = [name for name in hosts if state.has_move_slot(task.host, name)] or ([] if can_save else hosts)
+        hosts = [name for name in hosts if state.has_eviction_slot(task, name)] or ([] if can_save else hosts)
     if hosts:
         _move(state, task, hosts[0], cause)
     elif method is not Eviction.SIGNAL and can_save:
@@ -179,7 +185,7 @@ def _cause(host: HostView, for_owner: bool) -> str:
 
 def _move(state: ProjectedState, task: TaskView, destination: str, cause: str) -> None:
     """Plan the move, or let the task wait for its turn if the hosts or their link are busy with other moves."""
-    if state.has_move_slot(task.host, destination):
+    if state.has_eviction_slot(task, destination):
         state.move(task, destination, f"Moving {task.id} from {task.host} to {destination}: {cause}.")
     state.plan.evictions[task.id] = f"It is to move to {destination}, as {cause}."
 

@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 
 from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
-from sojourn.policy.snapshot import MoveTiming
-from sojourn.text import MIB
+from sojourn.policy.snapshot import SMALL_MOVE_BYTES, MoveTiming
 
-SMALL_MOVE_BYTES = 32 * MIB  # a smaller move measures the fixed time of a move, and a larger one the link's rate
 _WEIGHT = 0.3  # the weight of the newest move in the running average
 _MAX_RATIO = 4.0  # a move counts as at most this many times faster or slower than expected, to limit outliers
 _MAX_LINKS = 10_000

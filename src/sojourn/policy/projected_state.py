@@ -11,7 +11,7 @@ from sojourn.model.hosts import HostState
 from sojourn.policy import cost
 from sojourn.policy.cores import CoreLedger, is_wide_enough
 from sojourn.policy.decisions import Plan, PlanDecision
-from sojourn.policy.snapshot import HostView, PoolSnapshot, TaskView
+from sojourn.policy.snapshot import SMALL_MOVE_BYTES, HostView, PoolSnapshot, TaskView
 from sojourn.text import format_size
 
 MIN_LEAD_SECONDS = 15.0
@@ -72,6 +72,8 @@ class ProjectedState:
         self.reserved_gpus: dict[str, int] = defaultdict(int)
         self.moving: dict[str, int] = defaultdict(int)
         self.links: dict[frozenset[str], int] = defaultdict(int)
+        self._large_moves: Counter[str | frozenset[str]] = Counter()  # by host, and by link
+        self._arrivals: dict[str, int] = defaultdict(int)  # the tasks that move to each host, less those that leave
         self.tasks_on: dict[str, list[TaskView]] = defaultdict(list)
         self.ranks: dict[str, Counter[str]] = defaultdict(Counter)  # the number of each gang's ranks on each host
         self.leaving: set[str] = set()  # tasks that are moving away or being stopped
@@ -91,7 +93,7 @@ class ProjectedState:
         self._youths: dict[str, float] = {}
         self._lead_seconds: dict[str, float] = {}
         self._empty_bytes: dict[str, int] = {}
-        self._sort_keys: dict[str, tuple[float, float, str]] = {}
+        self._sort_keys: dict[str, tuple[float, float, float, str]] = {}
         for task in _with_ranks_equalised(snapshot.tasks):
             self._add_task(task)
         self._owned: dict[int, list[str]] = defaultdict(list)
@@ -126,10 +128,16 @@ class ProjectedState:
         elif task.leaving:
             self.mark_leaving(task)
 
-    def _sort_key(self, name: str) -> tuple[float, float, str]:
+    def _sort_key(self, name: str) -> tuple[float, float, float, str]:
         terms = self.terms(name, 1.0, 0)
         youth_term = terms.crowding and cost.YOUTH_WEIGHT * self.youth(name) * terms.crowding
-        return sum(terms) + youth_term, self.load[name] - self.hosts[name].cpus, name
+        return sum(terms) + youth_term, self.load[name] - self.hosts[name].cpus, self.tasks_per_core(name), name
+
+    def tasks_per_core(self, name: str) -> float:
+        """Return how crowded the host would be with one more task, if all its idle tasks woke up."""
+        host = self.hosts[name]
+        owner_load = host.owner_load if host.steady_owner_load is None else host.steady_owner_load
+        return (len(self.tasks_on.get(name, ())) + self._arrivals[name] + int(owner_load) + 1) / host.cpus
 
     def review_in(self, seconds: float) -> None:
         """Record that a batch job's rights change after this time, unless that time has passed."""
@@ -189,7 +197,7 @@ class ProjectedState:
         keys = self._ranking
         if only is not None and len(only) <= _FEW_HOSTS:
             keys = sorted(self._sort_keys[name] for name in only if name in self._sort_keys)
-        return chain(owned, (key[2] for key in keys if only is None or key[2] in only))
+        return chain(owned, (key[-1] for key in keys if only is None or key[-1] in only))
 
     def empty_bytes(self, name: str) -> int:
         """Return the free memory that the host would have without any task."""
@@ -282,33 +290,52 @@ class ProjectedState:
         hosts_free = max(self.moving[source], self.moving[destination]) < self.snapshot.moves_per_host
         return hosts_free and self.links.get(frozenset((source, destination)), 0) < self.snapshot.moves_per_link
 
+    def has_eviction_slot(self, task: TaskView, destination: str) -> bool:
+        """Like `has_move_slot`, for a task that must leave. Small moves barely use the link, so more run at once."""
+        snapshot, link = self.snapshot, frozenset((task.host, destination))
+        most_moving = max(self.moving[task.host], self.moving[destination])
+        factor, large = snapshot.small_eviction_factor, self._large_moves
+        if most_moving >= factor * snapshot.moves_per_host or self.links[link] >= factor * snapshot.moves_per_link:
+            return False
+        hosts_free = max(large[task.host], large[destination]) < snapshot.moves_per_host
+        return task.traffic_bytes < SMALL_MOVE_BYTES or (hosts_free and large[link] < snapshot.moves_per_link)
+
+    def may_evict_more(self, name: str) -> bool:
+        return self.moving[name] < self.snapshot.small_eviction_factor * self.snapshot.moves_per_host
+
     def move(self, task: TaskView, destination: str, sentence: str) -> None:
         self._count_move(task, destination)
         self.plan.moves.append(PlanDecision(task.id, destination, sentence))
 
     def _count_move(self, task: TaskView, destination: str) -> None:
         self.mark_leaving(task)
+        self._count_slots(task, destination, 1)
         self.room[destination] -= task.size_bytes
         self.spare[destination] -= task.memory_bytes
         self.add_load(task.host, 0 if task.is_frozen else -task.load)
         self.add_load(destination, 0 if task.paused or task.suspended else task.load)
         self.ledger.count(task, destination)
-        self.moving[task.host] += 1
-        self.moving[destination] += 1
-        self.links[frozenset((task.host, destination))] += 1
         if task.gang:
             self.ranks[task.gang].update({task.host: -1, destination: 1})
+
+    def _count_slots(self, task: TaskView, destination: str, sign: int) -> None:
+        link = frozenset((task.host, destination))
+        self.moving[task.host] += sign
+        self.moving[destination] += sign
+        self.links[link] += sign
+        self._arrivals[task.host] -= sign
+        self._arrivals[destination] += sign
+        if task.traffic_bytes >= SMALL_MOVE_BYTES:
+            self._large_moves.update(dict.fromkeys((task.host, destination, link), sign))
 
     def cancel_move(self, task: TaskView, destination: str) -> None:
         """Take a move out of this plan. The task still counts as leaving, because it is stopped instead."""
         self.plan.moves.remove(next(move for move in self.plan.moves if move.task == task.id))
+        self._count_slots(task, destination, -1)
         self.room[destination] += task.size_bytes
         self.spare[destination] += task.memory_bytes
         self.add_load(destination, 0 if task.paused or task.suspended else -task.load)
         self.ledger.count(task, destination, -1)
-        self.moving[task.host] -= 1
-        self.moving[destination] -= 1
-        self.links[frozenset((task.host, destination))] -= 1
 
     def mark_leaving(self, task: TaskView) -> None:
         """Count the task's memory and GPUs as soon to be free. No other task gets them until the task has gone."""

@@ -12,6 +12,7 @@ from sojourn.model.record import Record
 from sojourn.text import MIB
 
 NEW_TASK_LOAD = 1.0
+SMALL_MOVE_BYTES = 32 * MIB  # the time of a move with less traffic is mostly fixed, and depends little on the link
 
 
 class HostView(Record, frozen=True):
@@ -90,6 +91,7 @@ class TaskView(Record, frozen=True):
     waits_for_home: bool = False  # the task is in a file operation that its silent home has not answered
     wrote_on_host: bool = False  # the task has written a file that only its present host has
     must_free_memory: bool = False  # the task's host is short of memory, and has chosen the task to leave
+    freezes_too_long: bool = False  # a recent move for balance was given up for the length of its freeze
     needs_batch_host: bool = False  # the task may be only on a host with `runs_batch_jobs`
     # The fields below are set only for the tasks of a batch job.
     batch_job: str | None = None  # the id of the job or element, whose tasks are paused and unpaused together
@@ -197,6 +199,7 @@ class PoolSnapshot(Record, frozen=True):
     timing: MoveTiming = MoveTiming()
     moves_per_host: int = 2
     moves_per_link: int = 1
+    small_eviction_factor: int = 4  # small tasks that must leave a host may exceed those two limits by this factor
     users: dict[int, UserView] = field(default_factory=dict)  # by uid
     promised: tuple[str, ...] = ()  # that of the last plan
     long_turns: frozenset[tuple[str, int]] = frozenset()  # likewise

@@ -33,8 +33,8 @@ def test_no_move_or_checkpoint_is_begun_that_could_fail_after_the_signal_is_due(
 
 def test_a_guest_that_cannot_wait_for_its_turn_to_move_is_checkpointed():
     busy = group_host("h1"), host("h2", 8), task("a", "h1"), task("mine", "h1", 0, MEMBER, destination="h2")
-    assert actions(*busy, job("p", 1, on="h1")) == {}
-    assert actions(*busy, job("p", 1, on="h1", waited=SIGNAL_AT - 5)) == {"a": "saved"}
+    assert actions(*busy, job("p", 1, on="h1"), small_eviction_factor=1) == {}
+    assert actions(*busy, job("p", 1, on="h1", waited=SIGNAL_AT - 5), small_eviction_factor=1) == {"a": "saved"}
 
 
 def test_the_only_destination_goes_to_the_guest_that_cannot_be_checkpointed():

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
+from msgspec.structs import replace
+
 from sojourn.model.hosts import HostState
 from sojourn.policy import Plan, plan
 from sojourn.policy.snapshot import HostView, MoveTiming, NewTask, PoolSnapshot, StartRequest, TaskView
@@ -171,6 +173,7 @@ class World:
         requests = {request.id: request for request in self._requests()}
         views = (tuple(view.values()) for view in (hosts, tasks, requests))
         snapshot = PoolSnapshot(*views, True, PRICES, self.scenario.moves_per_host, self.scenario.moves_per_link)
+        snapshot = replace(snapshot, small_eviction_factor=1)  # as on a site that has set the limits
         self._last = plan(snapshot)
         self._carry_out(self._last)
         moving = [(pod.host, pod.destination) for pod in self.pods.values() if pod.destination]

@@ -75,7 +75,10 @@ class PlanExecutor:
         known = self._registry.tasks
         tasks += [task for task in self._arriving.values() if task.id in known and known[task.id].is_inactive]
         balance = self._reloader.config.balance
-        snapshot = replace(snapshot, moves_per_host=balance.moves_per_host, moves_per_link=balance.moves_per_link)
+        if balance.moves_per_host or balance.moves_per_link:  # A site's own limits hold for every move.
+            snapshot = replace(snapshot, moves_per_host=balance.moves_per_host or snapshot.moves_per_host)
+            snapshot = replace(snapshot, moves_per_link=balance.moves_per_link or snapshot.moves_per_link)
+            snapshot = replace(snapshot, small_eviction_factor=1)
         requests = tuple(self._queue.requests(cancelled))
         snapshot = replace(snapshot, tasks=tuple(tasks), requests=requests, automatic=balance.automatic)
         snapshot = replace(snapshot, promised=self.plan.promised, long_turns=self.plan.long_turns)
@@ -134,6 +137,8 @@ class PlanExecutor:
     async def _order_move(self, task: TaskInfo, decision: policy.PlanDecision) -> None:
         order = orders.MoveTask(self._term, task.epoch, task.task, decision.host, decision.sentence)
         order = replace(order, must_leave=task.task in self.plan.evictions)
+        if task.task in self.plan.for_balance:
+            order = replace(order, max_freeze_seconds=float(self._reloader.config.balance.max_freeze))
         try:
             await self._transport.ask_migrator(task.host, order, ORDER_SECONDS - 1)
         except SojournError as error:

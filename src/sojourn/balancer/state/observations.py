@@ -140,6 +140,7 @@ class TaskTracker:
     moved_at: float = -inf
     previous_host: str | None = None
     backoff: Backoff = field(default_factory=Backoff)
+    long_freezes: Backoff = field(default_factory=Backoff)  # of moves that exceeded their budget, to whichever host
     # The two backoffs below start afresh with each eviction, so that an old failure does not get the task killed.
     evicted_at: float = -inf
     refusals: Backoff = field(default_factory=Backoff)
@@ -217,6 +218,7 @@ class TaskTracker:
             waits_for_home=home_wait_seconds(task) is not None,
             wrote_on_host=self.wrote_on == task.host,
             must_free_memory=any(reason.code == ReasonCode.MEMORY_SHORT for reason in task.reasons),
+            freezes_too_long=bool(self.long_freezes.at(now)),
             needs_batch_host=task.needs_batch_host,
         )
         if (identity := task.batch_identity) is None:

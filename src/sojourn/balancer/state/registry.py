@@ -29,7 +29,7 @@ from sojourn.model.record import User
 from sojourn.model.selectors import host_matches, must_stop_together
 from sojourn.model.signals import MEMORY_HOLD, OWNER_HOLD, SHARE_HOLD, SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState, with_known_facts
-from sojourn.policy.learning import SMALL_MOVE_BYTES
+from sojourn.policy.snapshot import SMALL_MOVE_BYTES
 from sojourn.protocol import contact, epochs
 
 SILENCE_SECONDS = 4.0
@@ -396,11 +396,15 @@ class Registry:
                 notes.ordered_until, notes.moved_at = -inf, now
             return None
         if move.outcome is not MoveOutcome.MOVED:
+            is_too_long = any(reason.code == ReasonCode.MAX_FREEZE for reason in move.reasons)
+            if notes and is_too_long and notes.ordered_to == move.destination:  # A user's own budget says nothing.
+                notes.long_freezes.add("", now)
             self.record_failed_move(move.task, move.destination, now)
             return None
         if notes := self._notes.get(move.task):
             notes.ordered_until, notes.moved_at, notes.previous_host = -inf, now, move.source
             notes.backoff.failures, notes.refusals, notes.wrote_on = 0, Backoff(), None
+            notes.long_freezes = Backoff()
         if move.epoch == known.epoch:
             return None
         arrived = replace(known, host=move.destination, epoch=move.epoch, moves=known.moves + 1)

@@ -312,3 +312,14 @@ def test_a_forgotten_hosts_record_does_not_overtake_a_restore_under_way():
     assert report(registry, "h1", replace(lost, epoch=3)) == []
     restored = replace(TASK, host="h2", epoch=2, restores=1)
     assert report(registry, "h2", restored) == [restored]
+
+
+@pytest.mark.parametrize("was_ordered", [True, False])
+def test_a_task_whose_ordered_move_would_freeze_it_for_too_long_stays_for_a_while(registry, was_ordered):
+    if was_ordered:
+        registry.record_order(ID, "h2", 0)
+    refused = replace(MOVED, outcome=MoveOutcome.REFUSED, epoch=1, reasons=(Reason("max-freeze", ""),))
+    report(registry, "h1", TASK, moves=(refused,))
+    cause = why_unmovable(ProjectedState(registry.snapshot(1)), view(registry, 1))
+    assert ("balance.max_freeze" in (cause or "")) == was_ordered
+    assert not view(registry, FIRST_BACKOFF_SECONDS).freezes_too_long
