@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import time
 
 from sojourn.daemon import startup, systemd
@@ -17,6 +18,7 @@ INTERVAL_SECONDS = 1.0
 
 
 async def serve(context: startup.DaemonContext) -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     transport = Transport(context.identity, context.members)
     sampler = Sampler(Cgroup(context.config.local.cgroup))
     log.info("Watching %s, which has %g cores for tasks.", context.host, sampler.sample().cpus)

@@ -13,9 +13,11 @@ import psutil
 
 from sojourn.model.hosts import Sample, TaskSample
 from sojourn.system import cgroups, procfs, zfs
+from sojourn.system.cgroup_activity import CgroupActivity
 from sojourn.system.cgroups import Cgroup
 
 _LIMITS_SECONDS = 10.0  # how often the CPU and memory limits, which seldom change, are read
+_IDLE_SECONDS = 30.0  # how often a task that has not run is measured all the same
 _CONTENDED = 0.25  # Below this CPU pressure, CPU use says enough about the run queue.
 _MAX_SAMPLED_THREADS = 12
 
@@ -23,6 +25,12 @@ _MAX_SAMPLED_THREADS = 12
 class _CpuUsage(NamedTuple):
     cores: float
     load: float  # the mean number of threads that were running or waiting to run
+
+
+class _IdleTask(NamedTuple):
+    sample: TaskSample
+    measured_at: float
+    totals: dict[tuple[str, str], float]
 
 
 class Sampler:
@@ -35,6 +43,8 @@ class Sampler:
         self._sampled_at = self._limits_read_at = -_LIMITS_SECONDS
         self._elapsed_seconds = 1.0
         self._cpus, self._memory_is_limited = 1.0, False
+        self._activity = CgroupActivity(pods)
+        self._idle: dict[str, _IdleTask] = {}  # by the name of its pod
 
     def sample(self) -> Sample:
         """Return a sample whose rates cover the time since the previous call. Cgroups newer than that are left out."""
@@ -61,11 +71,25 @@ class Sampler:
         )
 
     def _tasks(self) -> Iterator[TaskSample]:
-        for pod in self._pods.children():
+        """Yield each task's sample. That of a task which was idle, and has not run since, is the same as before."""
+        names, was_idle, self._idle = self._pods.child_names(), self._idle, {}
+        changed, due_before = self._activity.changed(set(names)), self._sampled_at - _IDLE_SECONDS
+        for name in names:
+            if (idle := was_idle.get(name)) and name not in changed and idle.measured_at > due_before:
+                self._idle[name] = idle
+                yield idle.sample
+                continue
+            pod = self._pods / name
+            self._earlier |= idle.totals if idle else {}
             in_kernel = round(self._rate(pod, "kernel", pod.kernel_cpu_seconds()) or 0.0, 3)
             if (usage := self._cpu_usage(pod)) is not None:
-                task, parts = pod.name.rpartition("-")[0], pod.memory_parts()
-                yield TaskSample(task, round(usage.cores, 3), round(usage.load, 2), sum(parts), in_kernel, parts[-1])
+                task, parts = name.rpartition("-")[0], pod.memory_parts()
+                sample = TaskSample(task, round(usage.cores, 3), round(usage.load, 2), sum(parts), in_kernel, parts[-1])
+                if not usage.load:
+                    keys = ((pod.path, counter) for counter in ("kernel", "cpu", "cpu.pressure"))
+                    totals = {key: self._totals[key] for key in keys if key in self._totals}
+                    self._idle[name] = _IdleTask(sample, self._sampled_at, totals)
+                yield sample
 
     def _owner_load(self, tasks: tuple[TaskSample, ...], cpu_pressure: float | None) -> float:
         if self._host.path:

@@ -87,7 +87,7 @@ class JobCheckpointer:
     async def run_timers(self) -> None:
         while True:
             await asyncio.sleep(0.25)
-            for task in self._tasks.unended.values():
+            for task in (task for task in self._tasks.unended.values() if task.state.spec.checkpoint_seconds):
                 if task.shown_as in (TaskState.QUEUED, TaskState.SUSPENDED):
                     task.running_since = time.time()
                 if task.spec.checkpoint_seconds and not task.state.is_inactive and task.id not in self._timers:

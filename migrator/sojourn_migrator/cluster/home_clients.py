@@ -103,6 +103,7 @@ class HomeClients:
                     break
                 await asyncio.sleep(_LONGEST_PAUSE_SECONDS)
                 continue
+            task.wake()
             has_session |= status.traffic is not None or status.wants_connection
             task.home_traffic = status.traffic if is_home else task.home_traffic
             task.waits_for_shares = (

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from sojourn.system import cgroups, procfs
 from sojourn.system.cgroups import MAX_CPU_WEIGHT, Cgroup
@@ -22,6 +23,7 @@ from sojourn_migrator.tasks.task import Task
 _BUSY = 0.05  # Below this activity, a task's threads are not looked at.
 _MAX_SAMPLED_THREADS = 16
 _LEAST_INTERVAL_SECONDS = 0.2
+_LONGEST_INTERVAL_SECONDS = 1.0  # After a longer one the task has rested, and has run only at its end.
 _TOLERANCE = 0.02  # A smaller change of a weight is not written.
 _NICE_STEP, _IDLE_CLASS_FACTOR = 1.25, 3 / 1024  # These are the kernel's own figures for threads.
 _STATE, _NICE, _POLICY = 0, 16, 38  # the places of these fields in a thread's stat file, after its name
@@ -69,15 +71,18 @@ class CpuShares:
 
     def __init__(self, pods: Cgroup) -> None:
         self._pods = pods
-        self._readings: dict[Task, _Reading] = {}
+        self._readings = WeakKeyDictionary[Task, _Reading]()
         self._weights: dict[Cgroup, float] = {}
         self._is_released = False
 
     def apply(self, tasks: Sequence[Task], lowered: Mapping[Cgroup, float]) -> None:
-        """Set the weights of the tasks that have processes. `lowered` has the priority of those that must give way."""
+        """Set the weights of these tasks, which have processes. `lowered` has the priority of all that must give way.
+
+        A task that rests is not among them, and keeps its last weight until it runs again.
+        """
         tasks = [task for task in tasks if task.handle.cgroup.populated()]
-        self._readings = {task: self._measure(task) for task in tasks}
-        readings = self._readings.values()
+        readings = [self._measure(task) for task in tasks]
+        self._readings.update(zip(tasks, readings, strict=True))
         demands = [reading.demand for reading in readings]
         is_shared = any(one.demand.uid != 0 and one.is_measured and one.demand.activity > 0.5 for one in readings)
         for task, demand in zip(tasks, demands, strict=True):
@@ -109,7 +114,8 @@ class CpuShares:
         for folder, _, _ in os.walk(self._pods.folder("cpu"), topdown=False) if "cpu" in cgroups.mounts() else ():
             with suppress(OSError):
                 os.rmdir(folder)
-        self._readings, self._weights, self._is_released = {}, {}, True
+        self._readings.clear()
+        self._weights, self._is_released = {}, True
 
     def _control(self, pod: Cgroup) -> None:
         """Put a pod's processes under the cpu controller. Those of root, and of version 0.1.0, can begin without it."""
@@ -129,7 +135,8 @@ class CpuShares:
         waited_seconds = pod.pressure_seconds("cpu")
         wanted_seconds = pod.cpu_seconds() + (waited_seconds or 0.0)
         demand = last.demand if last else Demand(task.spec.user.uid, task.spec.cpus)
-        activity = min(1.0, (wanted_seconds - last.wanted_seconds) / (now - last.at)) if last else 1.0
+        seconds = min(now - last.at, _LONGEST_INTERVAL_SECONDS) if last else 0.0
+        activity = min(1.0, (wanted_seconds - last.wanted_seconds) / seconds) if last else 1.0
         if (activity >= _BUSY or waited_seconds is None) and (priorities := _runnable_priorities(pod)):
             # Without pressure files, a task that gets little time would seem to want little.
             demand, activity = demand._replace(priority=max(priorities)), activity if waited_seconds else 1.0

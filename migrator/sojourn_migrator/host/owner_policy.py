@@ -41,6 +41,7 @@ class OwnerPolicy:
         self._cpu_shares = CpuShares(Cgroup(tasks.environment.config.local.cgroup))
         cgroups = (task.handle.cgroup for task in tasks.active())
         self._lowered = set(filter(guest_priority.is_lowered, cgroups))
+        self._applied: tuple[HostState, tuple[int, ...], bool] | None = None  # what the resting tasks were set for
         self._signalling: set[str] = set()
         self._last_error = ""
 
@@ -74,30 +75,39 @@ class OwnerPolicy:
 
     def apply(self) -> None:
         """Suspend, resume, lower and raise the tasks to match the host's present state."""
-        state = self._availability.current.state
-        live = [task for task in self._tasks.unended.values() if lifecycle.has_processes(task.state)]
-        unwelcome = [task for task in live if not self._availability.is_open_to(task.spec.user.uid)]
-        dry_run = self._reloader.config.balance.dry_run
+        state, dry_run = self._availability.current.state, self._reloader.config.balance.dry_run
+        earlier, self._applied = self._applied, (state, self._availability.current.present, dry_run)
+        for task in self._tasks.unended.values() if self._applied != earlier else ():
+            task.wake()
+        live = [task for task in self._tasks.awake() if lifecycle.has_processes(task.state)]
+        unwelcome = {task for task in live if not self._availability.is_open_to(task.spec.user.uid)}
         for task in live:
             held = OWNER_HOLD in task.status.holds
             if held and task not in unwelcome:
                 self._send(task, SignalAction.RETURN, "goes on, since it is welcome here")
             elif state is HostState.CLOSED and not (held or dry_run) and not task.state.cancellation:
                 self._send(task, SignalAction.YIELD, "is suspended, since the host has closed")
-        self._set_priorities(live, unwelcome if state in (HostState.OWNED, HostState.CLOSED) else [])
+        self._set_priorities(live, unwelcome if state in (HostState.OWNED, HostState.CLOSED) else set())
 
-    def _set_priorities(self, live: list[Task], guests: list[Task]) -> None:
+    def _set_priorities(self, live: list[Task], guests: set[Task]) -> None:
         # A leaving task is not made idle: CRIU needs it to run a little, and a cancelled task needs its vacate time.
         shares = {task.handle.cgroup: guest_priority.LOW if task.is_leaving else guest_priority.IDLE for task in guests}
-        for pod in self._lowered - shares.keys():
+        resting = (task.handle.cgroup for task in self._tasks.unended.values() if task.is_resting)
+        kept = self._lowered.intersection(resting) if self._lowered else set()
+        for pod in self._lowered - shares.keys() - kept:
             guest_priority.restore(pod)
         for pod in shares:
             if pod.populated():
                 guest_priority.lower(pod, again=pod in self._lowered)
-        self._lowered = set(shares)
-        self._cpu_shares.apply(live, shares) if self._tasks.active() else self._cpu_shares.release()
+        self._lowered = kept | shares.keys()
+        if self._tasks.active():
+            self._cpu_shares.apply(live, dict.fromkeys(kept, guest_priority.IDLE) | shares)
+        else:
+            self._cpu_shares.release()
 
     def _send(self, task: Task, action: SignalAction, words: str) -> None:
+        task.wake()
+
         async def deliver() -> None:
             try:
                 if await signals.try_deliver(self._tasks, task, (SignalRequest(secrets.randbits(63), action),)):

@@ -12,7 +12,7 @@ from contextlib import suppress
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.signals import MEMORY_HOLD
 from sojourn.system.cgroups import Cgroup, stat_value
-from sojourn.text import GIB, MIB, format_size
+from sojourn.text import MIB, format_size
 from sojourn_migrator.keeper import oom_scores
 from sojourn_migrator.keeper.freezer import Holds
 from sojourn_migrator.linux.host_memory import HostMemory, MemoryMeter
@@ -20,7 +20,6 @@ from sojourn_migrator.messages.keeper import FIRST_TASK_PID, LOCK_HOLD
 from sojourn_migrator.messages.keeper_config import KeeperConfig
 
 log = logging.getLogger(__name__)
-_FILL_BYTES_PER_SECOND = 4 * GIB  # The next look comes before programs could take the spare memory at this rate.
 _GROWING_SECONDS, _SHORT_SECONDS, _LONGEST_SECONDS = 0.01, 0.1, 2.0
 _RAISE_SECONDS_PER_PROCESS = 0.005  # This keeps the reading of scores under 1% of a core.
 _LEAST_CACHE_BYTES = 16 * MIB  # Without any page cache, a task would read its own code from disk again and again.
@@ -87,7 +86,7 @@ class MemoryGuard:
         if not is_handed_over:
             self._kill_when_due(memory, is_leaving=is_leaving)
         least = _GROWING_SECONDS if self._resident_bytes > earlier_bytes + MIB else _SHORT_SECONDS
-        return min(max(least, memory.growth_bytes / _FILL_BYTES_PER_SECOND), _LONGEST_SECONDS)
+        return min(max(least, memory.fill_seconds), _LONGEST_SECONDS)
 
     def _pids(self) -> list[int]:
         """Return the task's processes, without the shepherd and CRIU."""

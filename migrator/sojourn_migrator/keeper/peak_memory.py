@@ -5,10 +5,10 @@ processes, and miss what happens between them. The kernel's peak for each proces
 result is the larger of those two.
 """
 
-import asyncio
 import resource
 
 from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.keeper.rest import Rest
 from sojourn_migrator.linux import process_info
 
 _FIRST_SECONDS, _LONGEST_SECONDS, _BACKOFF = 0.02, 1.0, 1.3
@@ -24,11 +24,11 @@ class PeakMemory:
             0  # The most of its files that the task has had mapped, which its processes' sizes include.
         )
 
-    async def run(self) -> None:
+    async def run(self, rest: Rest) -> None:
         """Take samples, more often while the task is young."""
         seconds = _FIRST_SECONDS
         while True:
-            await asyncio.sleep(seconds)
+            await rest.sleep(seconds)
             self.sample()
             seconds = min(seconds * _BACKOFF, _LONGEST_SECONDS)
 

@@ -10,6 +10,7 @@ from sojourn.model.tasks import TaskSpec
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.keeper.freezer import Holds
 from sojourn_migrator.keeper.peak_memory import PeakMemory
+from sojourn_migrator.keeper.rest import Rest
 from sojourn_migrator.messages.run_figures import RunFigures
 
 
@@ -22,7 +23,7 @@ class RunMeter:
     """Adds what the task uses on this host to the figures that it has brought along."""
 
     def __init__(self, cgroup: Cgroup, holds: Holds) -> None:
-        self._holds, self.peak = holds, PeakMemory(cgroup)
+        self._holds, self.peak, self.rest = holds, PeakMemory(cgroup), Rest()
         self._figures = RunFigures()
         self._clock_at_begin: float | None = None  # This is set only while the task lives on this host.
         self._has_news = asyncio.Event()
@@ -33,7 +34,7 @@ class RunMeter:
     def begin(self) -> None:
         self._clock_at_begin = self._holds.clock()
         self.update(began_at=self._figures.began_at or time.time())
-        spawn(self.peak.run())
+        spawn(self.peak.run(self.rest))
 
     def stop(self) -> None:
         self._figures, self._clock_at_begin = replace(self._figures, run_seconds=self.run_seconds), None

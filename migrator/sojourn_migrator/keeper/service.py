@@ -88,6 +88,7 @@ class KeeperService:
     async def serve_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Serve one connection. When it closes, abandon the dump that was prepared through it."""
         await unix.serve(self._router, writer, reader, writer, _MAX_CONCURRENT_REQUESTS, speaks=versions.KEEPER)
+        self._task.meter.rest.last_for(0)
         if self._dump and self._dump.connection is writer:
             self._dump.abandon()
 
@@ -103,6 +104,7 @@ class KeeperService:
 
     async def _await_figures(self, _: object, request: AwaitFigures) -> RunFigures | None:
         self._time_limit.vacate_seconds, self._time_limit.first_only = request.vacate_seconds, request.first_only
+        self._task.meter.rest.last_for(request.rest_seconds)
         await self._task.meter.await_news(request.wait_seconds)
         return self._current_status().figures
 
@@ -146,7 +148,7 @@ class KeeperService:
                     is_handed_over=self._is_dumped() and self._current_dump().committed,
                     is_cancelled=task.cancelled.is_set(),
                 )
-            await asyncio.sleep(seconds)
+            await task.meter.rest.sleep(seconds)
 
     async def _has_lease(self) -> bool:
         return self._lease is None or await self._lease.wait_until_valid(_FIRST_LEASE_SECONDS)

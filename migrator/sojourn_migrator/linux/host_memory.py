@@ -28,6 +28,7 @@ _OOMD_SHARE = 0.1
 _OOMD_KILL_BYTES = 128 * MIB  # Guests are killed at most this far ahead of that.
 _LEAST_KILLED_SHARE = 0.01  # The death of a guest with less of the host's memory would save nobody.
 _GUEST_SWAP_SHARE = 0.5  # Beside an owner's programs, guests' pages go to swap only until it is this full.
+_FILL_BYTES_PER_SECOND = 4 * GIB  # Programs are taken to allocate memory at most this quickly.
 _SYSTEM = ("system.slice", "init.scope")  # Moves and checkpoints cause pressure there, which is not the owner's.
 
 
@@ -80,6 +81,11 @@ class HostMemory:
     def growth_bytes(self) -> int:
         """How much a guest may grow before the kernel slows it down. This is negative past that level."""
         return -1 if self.owner_waits else self.available_bytes - self.level_bytes(0.75)
+
+    @property
+    def fill_seconds(self) -> float:
+        """How soon programs could take all of `growth_bytes`, and so when the next measurement is due."""
+        return self.growth_bytes / _FILL_BYTES_PER_SECOND
 
     @property
     def is_exhausted(self) -> bool:

@@ -25,6 +25,8 @@ class AwaitFigures(Call[RunFigures | None], frozen=True):
     wait_seconds: float
     vacate_seconds: float
     first_only: bool
+    # The task uses no CPU, so the keeper need not measure it for this long. The next request says if it has run again.
+    rest_seconds: float = 0.0
 
 
 class ConfirmWarning(Call[None], frozen=True):

@@ -5,6 +5,7 @@ writes it back. ext4's `reserved_clusters` therefore withholds the blocks that t
 ENOSPC from the write itself.
 """
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from sojourn_migrator.own_folders import image
 from sojourn_migrator.own_folders.image import BLOCK_BYTES
 
 _SPARE_BYTES = 8 * MIB  # This is left on the host's disk for new inodes, and for the migrator's own files.
+_RESTING_TOLERANCE = 0.05  # A smaller change of a resting task's allowance waits until the task runs.
 _MAX_OWN_RESERVE_BLOCKS = 4096  # ext4 itself reserves 2% of its blocks, and at most this many.
 
 
@@ -37,6 +39,13 @@ class MountedImage:
         self._has_journal_room = False
         self.used_bytes = self.unbacked_bytes = 0
         self.is_growing = False
+        self.is_resting = False  # Its task has not run since the last measurement, so that one still holds.
+        self._allowed_bytes = 0
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether all that the task has written has its room on the host's disk."""
+        return self._has_journal_room and not (self.is_growing or self.unbacked_bytes)
 
     def measure(self) -> None:
         earlier, self.used_bytes = self.used_bytes, image.used_bytes(self._mount)
@@ -45,12 +54,15 @@ class MountedImage:
 
     def allow(self, more_bytes: int) -> None:
         """Let the task use this much more than it does now, as far as the image has room."""
-        status = os.statvfs(self._mount)
-        least = min(status.f_blocks // 50, _MAX_OWN_RESERVE_BLOCKS)
-        blocks = max(least, status.f_bfree - max(0, more_bytes) // BLOCK_BYTES)
-        if blocks != self._reserved_blocks:
-            (self._settings / "reserved_clusters").write_text(str(blocks))
-            self._reserved_blocks = blocks
+        if self.is_resting and math.isclose(more_bytes, self._allowed_bytes, rel_tol=_RESTING_TOLERANCE):
+            return
+        with suppress(OSError):  # The pod has just ended.
+            status = os.statvfs(self._mount)
+            least = min(status.f_blocks // 50, _MAX_OWN_RESERVE_BLOCKS)
+            blocks = max(least, status.f_bfree - max(0, more_bytes) // BLOCK_BYTES)
+            if blocks != self._reserved_blocks:
+                (self._settings / "reserved_clusters").write_text(str(blocks))
+            self._reserved_blocks, self._allowed_bytes = blocks, more_bytes
 
     def write_back(self) -> None:
         """Claim the room on the host's disk for what the task has written, before somebody else takes it."""
@@ -75,13 +87,12 @@ def share_room(images: Sequence[MountedImage], host_folder: Path, limit_bytes: i
     Each image gets half of the room, and the growing ones share that half. What a task may use thus shrinks as the disk
     fills, and several tasks that begin to write between two calls are unlikely to overrun it.
     """
-    for one in images:
+    for one in (one for one in images if not one.is_resting):
         with suppress(OSError):  # The pod has just ended.
             one.measure()
     host = os.statvfs(host_folder)
     room_bytes = host.f_bavail * host.f_frsize - _SPARE_BYTES - sum(one.unbacked_bytes for one in images)
     share_bytes = room_bytes // 2 // max(1, sum(one.is_growing for one in images))
     for one in images:
-        with suppress(OSError):
-            one.allow(min(share_bytes, limit_bytes - one.used_bytes))
+        one.allow(min(share_bytes, limit_bytes - one.used_bytes))
     return share_bytes

@@ -86,7 +86,7 @@ class Fencing:
             for incoming in self._incoming.under_way.values():
                 if self._members.is_forgotten(incoming.source) and not incoming.step_lock.locked():
                     spawn(incoming.feed(destination.SourceFinished()))
-            for task in self._tasks.active():
+            for task in (task for task in self._tasks.active() if not task.is_resting):
                 self._feed(task, fencing.Polled(_copy_of(task)))
             for task in set(self._leased()) - self._refreshing:  # A keeper places the hold without telling anybody.
                 unseen = task.lease_until < now() and keeper.LEASE_HOLD not in task.status.holds
@@ -94,7 +94,7 @@ class Fencing:
                     spawn(self._refresh(task))
 
     def _leased(self) -> list[Task]:
-        return [task for task in self._tasks.active() if task.spec.lease_seconds]
+        return [task for task in self._tasks.active() if task.state.spec.lease_seconds]
 
     async def _refresh(self, task: Task) -> None:
         self._refreshing.add(task)

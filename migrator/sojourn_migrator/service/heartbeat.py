@@ -26,6 +26,8 @@ from sojourn_migrator.service.fencing import Fencing
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
 _MAX_ENDED, _MAX_WAITS = 200, 10
+# If more tasks than this rest, heartbeats leave them out, except for one heartbeat in each of these periods.
+_MAX_RESTING, _COMPLETE_SECONDS = 16, 10.0
 
 
 def check_term(members: Members, term: int) -> None:
@@ -45,6 +47,7 @@ class HeartbeatSender:
         self._fencing, context = fencing, outgoing.context
         self._tasks, self._transport, self._queue = context.tasks, context.transport, context.heartbeat
         self._term = self._roster_version = 0  # These come from the last reply.
+        self._complete_due = 0.0
         self.dependants: Dependants | None = None  # So does this, and it stands while the balancer is silent.
 
     async def run(self) -> None:
@@ -69,7 +72,9 @@ class HeartbeatSender:
 
     async def _report(self) -> None:
         unreported, hosts_files = self._tasks.unreported_ends, self._tasks.environment.hosts_files
-        live = list(self._tasks.unended.values())
+        live, complete_due, self._complete_due = self._tasks.awake(), self._complete_due, 0.0  # It stays 0 on a failure.
+        if has_all := len(self._tasks.unended) - len(live) <= _MAX_RESTING or time.monotonic() >= complete_due:
+            live, complete_due = list(self._tasks.unended.values()), time.monotonic() + _COMPLETE_SECONDS
         # If a task's keeper has just gone, its outcome is known in a moment. It is neither running nor missing.
         ending = {one for one in live if not (one.handle.has_keeper or one.state.is_inactive) and one.idle.is_set()}
         live = [task for task in live if task not in ending]
@@ -80,7 +85,7 @@ class HeartbeatSender:
         heartbeat = reports.Heartbeat(
             tasks=tuple(self._tasks.info(task) for task in (*live, *ended)),
             moves=tuple(sorted((move for _, move in moves), key=lambda move: move.started_at)),
-            complete=len(unreported) <= _MAX_ENDED and len(self._queue.unreported) <= _MAX_ENDED,
+            complete=has_all and len(unreported) <= _MAX_ENDED and len(self._queue.unreported) <= _MAX_ENDED,
             # Between the end of its copy here and its move's outcome, a task must not seem to be missing.
             reserved=(*(task.id for task in (*self._tasks.reserved.values(), *ending)), *self._outgoing.finishing()),
             names={segment: hosts_files.version(segment) for segment in self._tasks.segments()},
@@ -113,8 +118,9 @@ class HeartbeatSender:
             hosts_files.update(names)
         for task_id, epoch in reply.superseded:
             self._tasks.supersede(task_id, epoch)
+        self._complete_due = complete_due
         if reply.term > self._term:  # This is a new balancer, which may have lost its store.
-            self._term = reply.term
+            self._term, self._complete_due = reply.term, 0.0
             unreported |= {one: task for one, task in self._tasks.admitted.items() if task.state.ended_at is not None}
         for task, state in ended.items():
             if task.state is state and unreported.get(task.id) is task:  # Its results may have been copied meanwhile.

@@ -1,6 +1,7 @@
 """Chooses the guests that must leave when this host is short of memory, and checkpoints them if the balancer does not.
 
-Each task's keeper meanwhile keeps its task from growing.
+Each task's keeper meanwhile keeps its task from growing. The keepers of resting tasks do not measure, so each round
+also wakes those that have work to do.
 """
 
 import asyncio
@@ -17,16 +18,17 @@ from sojourn.system.cgroups import Cgroup
 from sojourn.text import format_size
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
 from sojourn_migrator.host.availability import Availability
-from sojourn_migrator.lifecycle import task as lifecycle
+from sojourn_migrator.lifecycle.task import has_processes
 from sojourn_migrator.linux import oomd
 from sojourn_migrator.linux.host_memory import HostMemory, MemoryMeter
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.supplements import features
+from sojourn_migrator.tasks.idle_watch import IdleWatch
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
-_ROUND_SECONDS, _OOMD_SECONDS = 0.5, 30.0
+_SHORTEST_SECONDS, _ROUND_SECONDS, _OOMD_SECONDS = 0.1, 0.5, 30.0
 _BALANCER_SECONDS = 5.0  # A balancer that answers gets this long to begin a move or a checkpoint.
 _RETRY_SECONDS = 60.0  # the time between checkpoints of a task that could not be checkpointed
 # After the owner has waited for memory, more is kept free for this long. Otherwise the guest would come straight back.
@@ -41,9 +43,11 @@ class MemoryShortage:
         self._availability, self._checkpointer = availability, checkpointer
         local = self._tasks.environment.config.local
         self._meter = MemoryMeter(Cgroup(local.cgroup), Cgroup(local.keeper_cgroup))
-        self._is_short = False
+        self._idle_watch = IdleWatch(self._tasks)
+        self._is_short = self._is_low = False
         self._remembered_bytes, self._remembered_until = 0, 0.0
         self._told: dict[Task, keeper.SetGuest] = {}  # what each task's keeper last heard
+        self._requests: dict[int, keeper.SetGuest] = {}  # what the keepers of each user's tasks are to hear
         self._asking: set[Task] = set()
         self._idle_since: dict[Task, float] = {}  # since when nothing has been done about each chosen task
         self._failed_at: dict[Task, float] = {}
@@ -52,8 +56,12 @@ class MemoryShortage:
     async def run(self) -> None:
         spawn(self._follow_oomd())
         while True:
-            self._check(time.monotonic())
-            await asyncio.sleep(_ROUND_SECONDS)
+            self._check(memory := self._meter.measure(), time.monotonic())
+            self._idle_watch.look(wake_all=self._is_short or memory.is_low != self._is_low)
+            self._is_low = memory.is_low
+            is_standing_in = any(task.is_resting for task in self._tasks.unended.values())
+            seconds = max(_SHORTEST_SECONDS, memory.fill_seconds) if is_standing_in else _ROUND_SECONDS
+            await asyncio.sleep(min(seconds, _ROUND_SECONDS))
 
     async def _follow_oomd(self) -> None:
         while True:
@@ -63,8 +71,8 @@ class MemoryShortage:
                 log.warning("Cannot ask systemd-oomd whether it watches swap: %s", error)
             await asyncio.sleep(_OOMD_SECONDS)
 
-    def _check(self, now: float) -> None:
-        memory, is_on = self._meter.measure(), self._availability.settings.yield_memory is not False
+    def _check(self, memory: HostMemory, now: float) -> None:
+        is_on = self._availability.settings.yield_memory is not False
         if memory.owner_waits:
             self._remembered_bytes, self._remembered_until = memory.wanted_bytes, now + _REMEMBER_SECONDS
         wanted_bytes = max(memory.wanted_bytes, self._remembered_bytes if now < self._remembered_until else 0)
@@ -72,19 +80,26 @@ class MemoryShortage:
         missing_bytes = wanted_bytes - memory.available_bytes
         self._is_short = is_on and (memory.is_short or (self._is_short and missing_bytes > 0))
 
-        live = [task for task in self._tasks.unended.values() if lifecycle.has_processes(task.state)]
-        self._told = {task: self._told[task] for task in live if task in self._told}
+        live = [task for task in self._tasks.unended.values() if task.is_resting or has_processes(task.state)]
+        for task in self._told.keys() - live:
+            del self._told[task]
         self._failed_at = {task: at for task, at in self._failed_at.items() if now - at < _RETRY_SECONDS}
-        uids = {task.spec.user.uid for task in live if is_on} - set(self._availability.current.present)
-        guest_uids = {uid for uid in uids if not self._meter.is_sole_owner(uid)}
-        guests = [task for task in live if task.spec.user.uid in guest_uids]
-        for task in set(live) - self._asking:
-            request = keeper.SetGuest(task.spec.user.uid in guest_uids, memory.oomd_watches_swap)
+        uids, present = {task.state.spec.user.uid for task in live}, self._availability.current.present
+        guest_uids = {uid for uid in uids if is_on and uid not in present and not self._meter.is_sole_owner(uid)}
+        earlier, self._requests = (
+            self._requests,
+            {uid: keeper.SetGuest(uid in guest_uids, memory.oomd_watches_swap) for uid in uids},
+        )
+        for task in live if self._is_short or self._requests != earlier else (t for t in live if not t.is_resting):
+            request = self._requests[task.spec.user.uid]
             if self._told.get(task) != request or self._is_short or MEMORY_HOLD in task.status.holds:
-                self._asking.add(task)
-                spawn(self._ask_keeper(task, request))
+                task.wake()
+                if task not in self._asking:
+                    self._asking.add(task)
+                    spawn(self._ask_keeper(task, request))
 
-        chosen = self._choose(guests, missing_bytes) if self._is_short else []
+        guests = (task for task in live if task.spec.user.uid in guest_uids)
+        chosen = self._choose(list(guests), missing_bytes) if self._is_short else []
         for task in self._idle_since.keys() - chosen:
             task.memory_eviction = None
         self._idle_since = {task: self._idle_since.get(task, now) for task in chosen}

@@ -66,7 +66,7 @@ class UndoOrders:
         reported = WeakSet[Task]()
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            for task in list(self._context.tasks.unended.values()):
+            for task in self._context.tasks.awake():
                 if task.spec.undo and task.handle.has_keeper and not task.frozen and task not in reported:
                     with suppress(SojournError):
                         reported.update([task] if await self._report_host_writes(task) else [])

@@ -27,7 +27,7 @@ from sojourn_migrator.tasks.handle import KEEPER_SECONDS
 from sojourn_migrator.tasks.plain_process import PlainProcess
 from sojourn_migrator.tasks.pod import Pod
 from sojourn_migrator.tasks.record import TaskRecord
-from sojourn_migrator.tasks.task import Task
+from sojourn_migrator.tasks.task import REST_SECONDS, Task
 
 log = logging.getLogger(__name__)
 _MAX_HINTS = 1024
@@ -86,6 +86,8 @@ class TaskManager:
         task.state, instructions = lifecycle.step(earlier, event)
         if task.state is not earlier and self.admitted.get(task.id) is task:
             self._index(task.id)
+        if instructions or not isinstance(event, lifecycle.FiguresReported):
+            task.wake()
         for instruction in instructions:
             match instruction:
                 case Do.JOURNAL:
@@ -220,6 +222,7 @@ class TaskManager:
 
     async def _record_figures(self, task: Task, figures: RunFigures | None) -> None:
         if figures:
+            task.uncounted_since = time.monotonic() if task.is_resting and not task.status.holds else None
             if figures.timed_out and task.operation:
                 task.operation.abort(_OUT_OF_TIME)
             kill_at = time.monotonic() + self.environment.config.jobs.vacate_time
@@ -227,11 +230,14 @@ class TaskManager:
                 await self.apply(task, lifecycle.FiguresReported(figures, kill_at))
 
     async def _follow_figures(self, task: Task) -> None:
+        """Fetch the keeper's figures every second, or let the keeper rest for as long as its task does."""
+        rests = False
         while task.handle.has_keeper and self.admitted.get(task.id) is task:
-            jobs = self.environment.config.jobs
+            jobs, rested, rests = self.environment.config.jobs, rests, task.is_resting
+            wait_seconds, rest_seconds = 0 if rests or rested else _FIGURES_SECONDS, rests * (REST_SECONDS + 2)
             try:
                 figures = await task.handle.call(
-                    AwaitFigures(_FIGURES_SECONDS, float(jobs.vacate_time), jobs.signal_first_only)
+                    AwaitFigures(wait_seconds, float(jobs.vacate_time), jobs.signal_first_only, rest_seconds)
                 )
             except UnhandledRequest:  # A keeper of version 0.1.0 has no figures.
                 return
@@ -240,10 +246,17 @@ class TaskManager:
             else:
                 if self.admitted.get(task.id) is task:
                     await self._record_figures(task, figures)
+                if rests:
+                    await wait_event(task.woken, REST_SECONDS)
 
     def active(self) -> list[Task]:
         """Return the tasks that have processes here, or are about to."""
-        return [task for task in (*self.unended.values(), *self.reserved.values()) if not task.state.is_inactive]
+        every = (*self.unended.values(), *self.reserved.values())
+        return [task for task in every if task.is_resting or not task.state.is_inactive]
+
+    def awake(self) -> list[Task]:
+        """Return the admitted tasks that have not ended, without those that rest."""
+        return [task for task in self.unended.values() if not task.is_resting]
 
     def has_copy(self, task_id: str) -> bool:
         """Return whether a copy of the task is here. An inactive one makes way for a restore, and does not count."""
@@ -274,7 +287,7 @@ class TaskManager:
             self.location_hints.popitem(last=False)
 
     def segments(self) -> set[int]:
-        return {task.spec.segment for task in self.active()}
+        return {task.state.spec.segment for task in self.active()}
 
     def gpus_in_use(self) -> set[int]:
         """Return the GPUs that are taken. A process that is stuck in the driver keeps them long after its task ends."""
@@ -283,28 +296,37 @@ class TaskManager:
 
     def lingering_gpus(self) -> int:
         """Return how many GPUs are still in use by tasks that are no longer active."""
-        return len(self.gpus_in_use() - {number for task in self.active() for number in task.state.gpus})
+        if not (in_use := self.gpus_in_use()):
+            return 0
+        return len(in_use - {number for task in self.active() for number in task.state.gpus})
 
     def claimed_bytes(self) -> int:
         """Return the memory that tasks will need beyond what they have in RAM: their swap, and unused `--memory`."""
-        claims = ((task.spec.memory_limit_bytes or 0, *task.handle.cgroup.memory_parts()) for task in self.active())
+        claims = (
+            (task.spec.memory_limit_bytes or 0, *task.measure("memory", task.handle.cgroup.memory_parts))
+            for task in self.active()
+        )
         return sum(max(swapped, limit - private - shared) for limit, private, shared, swapped in claims)
 
     def info(self, task: Task) -> TaskInfo:
         if (info := _with_estimates(task.state.info(self.host, task.shown_as, task.journalled), task.state)).ended:
             return info
-        waits, memory_bytes = task.home_wait + task.memory_wait, sum(task.handle.memory_use())
+        cpu_seconds, memory_bytes, output_wait = task.measure(
+            "use", lambda: (task.cpu_seconds, sum(task.handle.memory_use()), _output_wait(task))
+        )
+        waits, since = task.home_wait + task.memory_wait, None if info.is_inactive else task.uncounted_since
         return replace(
             info,
             destination=task.destination,
             step=task.step if task.destination else None,
             holds=() if info.is_inactive else (*task.status.holds, *([keeper.MOVE_HOLD] if task.frozen else [])),
-            cpu_seconds=round(task.cpu_seconds + task.state.lost_cpu_seconds, 3),
+            run_seconds=round(info.run_seconds + time.monotonic() - since, 3) if since else info.run_seconds,
+            cpu_seconds=round(cpu_seconds + task.state.lost_cpu_seconds, 3),
             unsaved_since=task.unsaved_since,
             memory_bytes=memory_bytes,
             peak_memory_bytes=max(info.peak_memory_bytes, memory_bytes),
             home_traffic=task.home_traffic,
-            reasons=waits + task.status.reasons + task.warnings + info.reasons + _output_wait(task),
+            reasons=waits + task.status.reasons + task.warnings + info.reasons + output_wait,
         )
 
     async def _settle_reservation(self, task: Task) -> None:

@@ -3,6 +3,8 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from sojourn.model.homes import HomeTraffic
 from sojourn.model.reasons import Reason, ReasonCode
@@ -16,7 +18,9 @@ from sojourn_migrator.tasks.handle import TaskHandle
 from sojourn_migrator.tasks.operation import Operation
 from sojourn_migrator.tasks.record import TaskRecord
 
+T = TypeVar("T")
 DOUBT_SECONDS = 3.0  # A task whose handover is unanswered for longer than this is shown as unknown.
+REST_SECONDS = 30.0  # The figures of a task that rests are fetched this often.
 _ATTACHED_SECONDS = 60.0  # A command counts as attached for this long after it was last heard from.
 _CHECKPOINT_GRACE_SECONDS = 10.0
 _NO_MEMORY = Reason(ReasonCode.MEMORY_WAITING, "It is suspended until its host has memory to spare, or it has left.")
@@ -28,7 +32,11 @@ class Task:
     def __init__(self, entry: JournalEntry[TaskRecord], state: State, handle: TaskHandle) -> None:
         self.entry, self.state, self.journalled, self.handle = entry, state, state, handle
         self.id = state.spec.task
-        self.status = keeper.KeeperStatus(False, (), 0.0)  # This is what the keeper last reported.
+        self._status = keeper.KeeperStatus(False, (), 0.0)
+        # A task rests while it uses no CPU and nothing happens to it. Periodic work then passes it over.
+        self.is_resting, self.woken_at, self.woken = False, time.monotonic(), asyncio.Event()
+        self.uncounted_since: float | None = None  # A resting task has run on since its figures of this time.
+        self._measured: dict[str, tuple[float, Any]] = {}
         # When the `run` or `attach` that waits for this task was last heard from.
         self.client_seen_at = time.monotonic() if state.command_pending else -math.inf
         # When a command last asked for the output as it comes. Only at the task's first start is that taken on trust.
@@ -60,6 +68,35 @@ class Task:
     @property
     def spec(self) -> TaskSpec:
         return self.state.spec
+
+    @property
+    def status(self) -> keeper.KeeperStatus:
+        """What the keeper last reported."""
+        return self._status
+
+    @status.setter
+    def status(self, status: keeper.KeeperStatus) -> None:
+        self._status = status
+        self.wake()
+
+    def rest(self) -> None:
+        self.is_resting = True
+        self.woken.clear()
+
+    def wake(self) -> None:
+        """Note that the task has run, or that something about it has changed."""
+        self.is_resting, self.woken_at = False, time.monotonic()
+        self.woken.set()
+        self._measured.clear()
+
+    def measure(self, what: str, measure: Callable[[], T]) -> T:
+        """Take a measurement, unless the task rests and there is a recent one."""
+        if not self.is_resting:
+            return measure()
+        now, last = time.monotonic(), self._measured.get(what)
+        if last is None or now - last[0] > REST_SECONDS:
+            last = self._measured[what] = now, measure()
+        return cast(T, last[1])
 
     @property
     def is_leaving(self) -> bool:
@@ -136,6 +173,7 @@ class Task:
         return round(max(reported, self.status.cpu_offset_seconds + self.handle.cgroup.cpu_seconds()), 3)
 
     def begin_operation(self) -> Operation:
+        self.wake()
         self.idle.clear()
         self.operation = Operation()
         return self.operation
@@ -144,6 +182,7 @@ class Task:
         if self.operation:
             self.operation.ended.set()
         self.operation, self.frozen = None, False
+        self.wake()
 
     async def journal(self, state: State) -> None:
         await self.entry.write(TaskRecord.of(state))

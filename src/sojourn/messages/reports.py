@@ -96,15 +96,15 @@ class ReportDamage(Call[None], frozen=True):
 class Heartbeat(Call[HeartbeatReply], frozen=True):
     """A migrator reports its host's state to the balancer, every second and after each change.
 
-    The heartbeat has all the host's live tasks, and those ended tasks and finished moves that the balancer has not
-    acknowledged. The reply acknowledges them.
+    The heartbeat has the host's live tasks, and those ended tasks and finished moves that the balancer has not
+    acknowledged. The reply acknowledges them. A host with many tasks that have not changed mostly leaves those out.
     """
 
     wire_name = "Report"
 
     tasks: tuple[TaskInfo, ...]
     moves: tuple[MoveInfo, ...] = ()
-    complete: bool = True  # No ended task or move had to be left for the next heartbeat.
+    complete: bool = True  # No task or move was left out.
     # Tasks that are starting, arriving or leaving, and so must not count as missing from the host.
     reserved: tuple[TaskId, ...] = ()
     # The version of each segment's host names that the host has.

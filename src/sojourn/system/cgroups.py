@@ -20,6 +20,7 @@ MAX_CPU_WEIGHT = 100.0  # The highest weight that cgroup v2 allows, as a multipl
 # A process that leaves a daemon's cgroup must also leave it in these v1 hierarchies. Otherwise the process stays under
 # the daemon's limits, and is killed with the daemon.
 _V1_HIERARCHIES = ("memory", "cpu", "cpuset", "pids", "name=systemd")
+_MOST_SUMMED_CGROUPS = 64  # Every keeper reads the sum, so adding up more would cost a host the square of its tasks.
 # An extended attribute of this name, plus a controller's, marks a cgroup in which Sojourn has enabled that controller.
 _ENABLED_MARK = "trusted.sojourn.enabled."
 # The settings that a cgroup loses when its parent disables a controller, with the first word of each one's default.
@@ -94,9 +95,12 @@ class Cgroup:
         Path(self.folder(controller), file).write_text(str(value))
 
     def children(self) -> list["Cgroup"]:
+        return [self / name for name in self.child_names()]
+
+    def child_names(self) -> list[str]:
         try:
             with os.scandir(self.folder()) as entries:
-                return [self / entry.name for entry in entries if entry.is_dir()]
+                return [entry.name for entry in entries if entry.is_dir()]
         except OSError:
             return []
 
@@ -183,6 +187,8 @@ class Cgroup:
 
     def _subtree_resident_bytes(self) -> int:
         """Add up the private memory cgroup by cgroup. The kernel's sum for an ancestor can be two seconds old."""
+        if stat_value(self.read("cgroup.stat"), "nr_descendants") > _MOST_SUMMED_CGROUPS:
+            return self.resident_bytes()
         v1, private = "memory" in mounts(), 0
         for folder, children, _ in os.walk(self.folder("memory")):
             if v1 or not children:  # Under v2 only the leaves have processes.

@@ -53,12 +53,13 @@ class RestoreClaims(Mapping[str, RestoreClaim]):
         before, finished = len(self._claims), {move.move for move in report.moves}
         for claim in list(self._claims.values()):
             task = self._tasks.get(claim.task)
-            if host == claim.destination and (claim.task in report.reserved or not report.complete):
+            can_tell = host == claim.destination and report.complete
+            if host == claim.destination and claim.task in report.reserved:
                 self._missing_since.pop(claim.move, None)
-            elif host == claim.destination:
+            elif can_tell:
                 self._missing_since.setdefault(claim.move, now)
             missing_seconds = now - self._missing_since.get(claim.move, now)
-            missing = host == claim.destination and missing_seconds > self._missing_seconds
+            missing = can_tell and missing_seconds > self._missing_seconds
             if missing or claim.move in finished or task is None or task.epoch > claim.epoch:
                 del self._claims[claim.task]
                 self._missing_since.pop(claim.move, None)
