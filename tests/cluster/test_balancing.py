@@ -48,3 +48,13 @@ def test_new_tasks_are_spread_and_pinned_ones_stay(pool):
     until(lambda: pool.ask("h1", "sojourn", "moves"), "the one task that may leave h1 to do so")
     until(lambda: spread(pool)[0] == 3, "h1 to hold the pinned tasks alone")
     assert [pool.show(job)["moves"] for job in pinned] == [0, 0, 0]
+
+
+def test_a_move_for_balance_keeps_to_its_freeze_budget_and_a_drain_does_not(own_lab, tmp_path):
+    lab = own_lab.open(tmp_path, hosts=2, cpus=0.5, config='[balance]\nmax_freeze = "1ms"\n')
+    job = lab.start(*SPIN, options=("-n", "2"))
+    refused = until(lambda: lab.ask("h1", "sojourn", "moves"), "the balancer to try a move")[0]
+    assert (refused["outcome"], refused["reasons"][0]["code"]) == ("refused", "max-freeze")
+    assert "balance.max_freeze" in lab.sh("h1", "sojourn", "why", refused["task"]).stdout
+    lab.sh("h1", "sojourn", "drain", "h1")
+    assert [pod.name.partition(".")[0] for pod in lab.pods("h2")] == [job, job]

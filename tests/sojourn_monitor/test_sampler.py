@@ -1,6 +1,8 @@
 """Tests the sampler on real cgroups with real load. A cgroup of the test stands for the host."""
 
+import os
 import secrets
+import signal
 import subprocess
 import sys
 import time
@@ -112,3 +114,17 @@ def test_a_task_that_copies_is_in_the_kernel_and_one_that_spins_is_not(host):
         return len(shares) == 2 and shares["k3f9.0"] > 0.5 and shares["k3f9.1"] < KERNEL_SHARE
 
     host.sample_until(differ)
+
+
+def test_a_task_that_was_idle_is_measured_again_in_the_first_sample_after_it_has_run(host):
+    grow = "import os; os.kill(os.getpid(), 19); x = b'x' * (40 << 20); os.kill(os.getpid(), 19)"
+    host.run(host.pods / "k3f9.0-a", (sys.executable, "-Sc", grow))
+    sampler, pid = Sampler(host.pods), host.processes[0].pid
+    os.waitpid(pid, os.WUNTRACED)
+    samples = [sampler.sample().tasks for _ in range(5) if not time.sleep(0.05)]
+    assert samples[-1][0] is samples[-2][0]
+    os.kill(pid, signal.SIGCONT)
+    os.waitpid(pid, os.WUNTRACED)
+    (task,) = sampler.sample().tasks
+    assert task.memory_bytes > 30 * MIB
+    assert task.cpu > 0

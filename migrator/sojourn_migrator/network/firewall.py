@@ -111,32 +111,49 @@ def install(
     script = [_REMOVE, *(_RULES.format(**values, table=table, flags=flags) for table, flags in _FLAGS.items())]
     if peers := ", ".join(members):
         script += [f"add element {family} {table} members {{ {peers} }}\n" for table in _FLAGS for family in _FAMILIES]
-    table_owner.run("".join([*script, *(_allow_command(*pod) for pod in pods.items())]))
+    table_owner.run("".join([*script, *(_elements_command("add", *pod) for pod in pods.items())]))
 
 
 def allow_pod(link: str, address: IPv4Address) -> None:
     """Let a pod's link send frames, but only with the pod's own MAC and IP address, or with 127.0.0.1."""
-    table_owner.run(_allow_command(link, address))
+    table_owner.run(_elements_command("add", link, address))
 
 
-def install_fast_path(gateway: IPv4Address, pods: Mapping[str, tuple[IPv4Address, int]]) -> None:
+def forget_pods(pods: Mapping[str, IPv4Address]) -> None:
+    table_owner.run("".join(_elements_command("delete", *pod) for pod in pods.items()))
+
+
+def install_fast_path(local: Iterable[IPv4Address], pods: Mapping[str, tuple[IPv4Address, int]]) -> None:
     """Install rules that pass frames directly between each pod's link and its tunnel, bypassing the bridge.
 
     The bridge and its hooks would add a fifth to a round trip. A frame that these rules miss still takes the bridge.
-    `pods` has the address and segment of each link, with the oldest link first.
+    `local` has all the addresses on this host. `pods` has the address and segment of each link that gets such rules,
+    with the oldest link first.
     """
-    local_macs = ", ".join({mac_of(ip).hex(":") for ip in (gateway, *(address for address, _ in pods.values()))})
-    rules: dict[str, list[str]] = {}
-    for link, (address, segment) in reversed(list(pods.items())):
-        mac, tunnel = mac_of(address).hex(":"), tunnel_of(segment)
-        rules[link] = [f'@ll,0,16 0x0253 ether saddr {mac} ip saddr {address} ether daddr != @here fwd to "{tunnel}"']
-        rules.setdefault(tunnel, []).append(f'ether daddr {mac} fwd to "{link}"')
-    chains = "".join(
-        f'chain c{number} {{ type filter hook ingress device "{link}" priority 0; {"; ".join(lines)}; }}\n'
-        for number, (link, lines) in enumerate(rules.items())
-    )
-    local_set = f"set here {{ type ether_addr; elements = {{ {local_macs} }} }}"
-    table_owner.run(f"{_REMOVE_FAST_PATH}table netdev sojourn {{\n{local_set}\n{chains}}}")
+    local_macs = ", ".join({mac_of(address).hex(":") for address in local})
+    table = f"table netdev sojourn {{ set here {{ type ether_addr; elements = {{ {local_macs} }} }}; }}\n"
+    tunnels = (_ingress_chain(tunnel_of(segment)) for segment in {segment for _, segment in pods.values()})
+    rules = (_fast_path_rules(link, *pod) for link, pod in pods.items())
+    table_owner.run("".join((_REMOVE_FAST_PATH, table, *tunnels, *rules)))
+
+
+def allow_pod_on_fast_path(link: str, address: IPv4Address, segment: int) -> None:
+    """Like `allow_pod`, and also add the pod to the fast path, which must have another pod of the segment."""
+    local = f"add element netdev sojourn here {{ {mac_of(address).hex(':')} }}\n"
+    table_owner.run(_elements_command("add", link, address) + local + _fast_path_rules(link, address, segment))
+
+
+def _ingress_chain(link: str) -> str:
+    return f'add chain netdev sojourn {link} {{ type filter hook ingress device "{link}" priority 0; }}\n'
+
+
+def _fast_path_rules(link: str, address: IPv4Address, segment: int) -> str:
+    """Return the commands for one pod. Its tunnel's rule goes first, as an older link may have the same address."""
+    mac, tunnel = mac_of(address).hex(":"), tunnel_of(segment)
+    outward = f'@ll,0,16 0x0253 ether saddr {mac} ip saddr {address} ether daddr != @here fwd to "{tunnel}"'
+    inward = f'ether daddr {mac} fwd to "{link}"'
+    rules = f"add rule netdev sojourn {link} {outward}\ninsert rule netdev sojourn {tunnel} {inward}\n"
+    return _ingress_chain(link) + rules
 
 
 def remove_fast_path() -> None:
@@ -154,6 +171,6 @@ def remove(cgroup: Cgroup) -> None:
     table_owner.remove_socket()
 
 
-def _allow_command(link: str, address: IPv4Address) -> str:
+def _elements_command(verb: str, link: str, address: IPv4Address) -> str:
     elements = ", ".join(f'"{link}" . {mac_of(address).hex(":")} . {source}' for source in (address, "127.0.0.1"))
-    return "".join(f"add element bridge {table} pods {{ {elements} }}\n" for table in _FLAGS)
+    return "".join(f"{verb} element bridge {table} pods {{ {elements} }}\n" for table in _FLAGS)

@@ -11,7 +11,7 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
@@ -32,6 +32,10 @@ T = TypeVar("T")
 _FLOOD_MAC = "00:00:00:00:00:00"
 _LINK_SCOPE = 253
 _LISTING_SECONDS = 20.0
+# Each change of the rules takes longer for each pod on the fast path. It is therefore rebuilt for the newest pods
+# whenever it has grown to the second size.
+_FAST_PATH_PODS, _MAX_FAST_PATH_PODS = 128, 160
+_BRIDGE_IS_FULL = "One user's tasks can have at most 1,022 links on a host, including those of the last 30 s."
 _FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
 _FORWARDING_WAS_OFF = Path("/run/sojourn/was-no-router")  # exists if it was Sojourn that turned forwarding on
 _POD_SETTINGS = {
@@ -53,6 +57,8 @@ def netlink() -> Iterator[Any]:
         with IPRoute(groups=0) as handle:
             yield handle
     except NetlinkError as error:
+        if error.code == errno.EXFULL:
+            raise SojournError(_BRIDGE_IS_FULL) from None
         raise SojournError(f"The kernel refused a change to the pods' network: {os.strerror(error.code)}.") from None
 
 
@@ -82,9 +88,17 @@ def _links(prefix: str) -> dict[str, int]:
     return {name: index for index, name in socket.if_nameindex() if name.startswith(prefix)}
 
 
-def forwarder_addresses() -> tuple[str, ...]:
+def _exists(link: str) -> bool:
+    with suppress(OSError):
+        return bool(socket.if_nametoindex(link))
+    return False
+
+
+def forwarder_addresses(known_links: Iterable[str] | None = None) -> tuple[str, ...]:
     """Return the addresses of this host's forwarders and segment listeners, which their links' names encode."""
-    return tuple(str(IPv4Address(int(name[-8:], 16))) for name in _links(interface_names.FORWARDER_PREFIX))
+    prefix = interface_names.FORWARDER_PREFIX
+    names = (name for name in (_links(prefix) if known_links is None else known_links) if name.startswith(prefix))
+    return tuple(str(IPv4Address(int(name[-8:], 16))) for name in names if _exists(name))
 
 
 def remove_all() -> None:
@@ -119,7 +133,13 @@ class Overlay:
         self._addresses: dict[str, IPv4Address] = {}  # by link
         self._segments: dict[str, int] = {}  # by link
         self._gone: set[IPv4Address] = set()  # the pods whose rules have been removed, but not yet their routes
+        self._fast_path: dict[str, int] = {}  # the segment of each link that is on the fast path
         self._lock = threading.Lock()
+
+    @property
+    def links(self) -> list[str]:
+        """The links of the pods, and some that have just gone. Asking the kernel takes long if there are many."""
+        return list(self._addresses)
 
     def prepare(self, peers: frozenset[str]) -> None:
         """Set up the firewall and the tunnels for `peers`, the other hosts' addresses, and turn IP forwarding on.
@@ -187,7 +207,7 @@ class Overlay:
             with netlink() as host, suppress(NetlinkError):
                 host.link("del", ifname=link)
 
-        if link in _links(link):
+        if _exists(link):
             in_new_thread(remove)
 
     def remove_unused(self) -> None:
@@ -195,13 +215,13 @@ class Overlay:
 
         def work() -> None:
             with netlink() as host:
-                used_bridges = self._install_rules()
+                self._remove_rules(present)
                 gone, self._gone = self._gone, set()
                 for address in gone - set(self._addresses.values()):
                     with suppress(NetlinkError):
                         host.route("del", dst=f"{address}/32", scope=_LINK_SCOPE)
-                for name, index in _links(interface_names.BRIDGE_PREFIX).items():
-                    if index not in used_bridges:
+                for name in _links(interface_names.BRIDGE_PREFIX):
+                    if int(name[-6:], 16) not in self._segments.values():
                         for link in (interface_names.tunnel_of(int(name[-6:], 16)), name):
                             with suppress(NetlinkError):
                                 host.link("del", ifname=link)
@@ -213,16 +233,31 @@ class Overlay:
                 in_new_thread(work)
 
     def _allow_pod(self, link: str, address: IPv4Address, segment: int) -> None:
+        fast_path = self._fast_path
+        can_add = segment in fast_path.values() and link not in fast_path and len(fast_path) < _MAX_FAST_PATH_PODS
         try:
-            firewall.allow_pod(link, address)
+            firewall.allow_pod_on_fast_path(link, address, segment) if can_add else firewall.allow_pod(link, address)
         except SojournError:  # The tables may have been flushed a moment ago.
             self._install_rules()
         else:
-            self._addresses[link], self._segments[link] = address, segment
-            self._update_fast_path()
+            self._addresses[link], self._segments[link], fast_path[link] = address, segment, segment
+            if not can_add:
+                self._update_fast_path()
 
-    def _install_rules(self) -> set[int | None]:
-        """Rebuild the firewall rules from the kernel's list of links, and return the indexes of the bridges in use."""
+    def _remove_rules(self, present: Mapping[str, int]) -> None:
+        """Remove the rules of the links that are not present. If anything is not as expected, rebuild all rules."""
+        gone = {link: address for link, address in self._addresses.items() if link not in present}
+        if gone and present.keys() <= self._segments.keys():
+            with suppress(SojournError):
+                firewall.forget_pods(gone)
+                self._gone.update(gone.values())
+                self._addresses = {link: address for link, address in self._addresses.items() if link in present}
+                self._segments = {link: segment for link, segment in self._segments.items() if link in present}
+                return self._update_fast_path()
+        return self._install_rules()
+
+    def _install_rules(self) -> None:
+        """Rebuild the firewall rules from the kernel's list of links."""
         links = {link.get("ifname"): link for link in complete_dump(lambda host: host.get_links())}
         ports = {name: link for name, link in links.items() if name.startswith(interface_names.PORT_PREFIX)}
         self._gone |= {address for link, address in self._addresses.items() if link not in ports}
@@ -233,14 +268,15 @@ class Overlay:
         masters = {name: port.get("master") for name, port in ports.items()}
         self._segments = {name: bridges[master] for name, master in masters.items() if master in bridges}
         self._update_fast_path()
-        return set(masters.values())
 
     def _update_fast_path(self) -> None:
         present = _links(interface_names.PORT_PREFIX)
         links = sorted(present.keys() & self._addresses.keys() & self._segments.keys(), key=lambda link: present[link])
-        pods = {link: (self._addresses[link], self._segments[link]) for link in links}
+        pods = {link: (self._addresses[link], self._segments[link]) for link in links[-_FAST_PATH_PODS:]}
+        self._fast_path = {}
         try:
-            firewall.install_fast_path(self.settings.addresses[1], pods)
+            firewall.install_fast_path((self.settings.addresses[1], *(self._addresses[link] for link in links)), pods)
+            self._fast_path = {link: segment for link, (_, segment) in pods.items()}
         except SojournError as error:
             # A link can vanish with its namespace at any moment. If one just has, try again without it.
             if pods.keys() - _links(interface_names.PORT_PREFIX).keys():
@@ -253,8 +289,8 @@ class Overlay:
         """Create a segment's bridge and tunnel if they are missing, and return the bridge's index."""
         bridge, tunnel = interface_names.bridge_of(segment), interface_names.tunnel_of(segment)
         gateway = self.settings.addresses[1]
-        if tunnel not in _links(tunnel):
-            if bridge not in _links(bridge):
+        if not _exists(tunnel):
+            if not _exists(bridge):
                 mac = interface_names.mac_of(gateway).hex(":")
                 host.link("add", ifname=bridge, kind="bridge", address=mac, mtu=self.settings.mtu, br_mcast_snooping=0)
             _disable_ipv6(bridge)

@@ -72,7 +72,11 @@ class HeartbeatSender:
 
     async def _report(self) -> None:
         unreported, hosts_files = self._tasks.unreported_ends, self._tasks.environment.hosts_files
-        live, complete_due, self._complete_due = self._tasks.awake(), self._complete_due, 0.0  # It stays 0 on a failure.
+        live, complete_due, self._complete_due = (
+            self._tasks.awake(),
+            self._complete_due,
+            0.0,
+        )  # It stays 0 on a failure.
         if has_all := len(self._tasks.unended) - len(live) <= _MAX_RESTING or time.monotonic() >= complete_due:
             live, complete_due = list(self._tasks.unended.values()), time.monotonic() + _COMPLETE_SECONDS
         # If a task's keeper has just gone, its outcome is known in a moment. It is neither running nor missing.
@@ -89,7 +93,7 @@ class HeartbeatSender:
             # Between the end of its copy here and its move's outcome, a task must not seem to be missing.
             reserved=(*(task.id for task in (*self._tasks.reserved.values(), *ending)), *self._outgoing.finishing()),
             names={segment: hosts_files.version(segment) for segment in self._tasks.segments()},
-            forwarders=overlay.forwarder_addresses(),
+            forwarders=overlay.forwarder_addresses(self._tasks.environment.overlay.links),
             availability=self._owner_policy.reported_availability(),
             term=self._transport.members.term,
             roster_version=self._roster_version,

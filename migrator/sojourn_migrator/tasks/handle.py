@@ -309,7 +309,7 @@ class TaskHandle(ABC):
             with suppress(OSError):
                 group.remove()
         # The kernel unmounts the pod's image a moment after the last process has left the cgroup.
-        asyncio.get_running_loop().call_later(_UNMOUNT_SECONDS, _remove_loop_devices)
+        _loop_devices.remove_soon()
         # The pod's address goes on answering for a while, so that peers get a reset instead of waiting.
         asyncio.get_running_loop().call_later(ADDRESS_LINGER_SECONDS, self._close_network)
 
@@ -333,8 +333,26 @@ class TaskHandle(ABC):
         return self._keeper
 
 
-def _remove_loop_devices() -> None:
-    spawn(asyncio.to_thread(loop_numbers.remove_unused))
+class _LoopDevices:
+    """Removes the unused loop devices. A search looks at all of them, so pods that end together share one."""
+
+    def __init__(self) -> None:
+        self._is_wanted = False
+        self._removing: asyncio.Task[None] | None = None
+
+    def remove_soon(self) -> None:
+        self._is_wanted = True
+        if self._removing is None or self._removing.done():
+            self._removing = spawn(self._remove())
+
+    async def _remove(self) -> None:
+        while self._is_wanted:
+            self._is_wanted = False
+            await asyncio.sleep(_UNMOUNT_SECONDS)
+            await asyncio.to_thread(loop_numbers.remove_unused)
+
+
+_loop_devices = _LoopDevices()
 
 
 async def _remove_folders(*folders: Path) -> None:

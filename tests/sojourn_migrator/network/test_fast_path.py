@@ -1,11 +1,13 @@
 """The rules that let frames bypass the bridge. The scenario uses real nftables in namespaces of its own."""
 
+import re
 import subprocess
 import sys
 from ipaddress import IPv4Address
 
 from sojourn.config.schema import LocalSection, NetworkSection
 from sojourn_migrator.network import firewall, table_owner
+from sojourn_migrator.network import overlay as overlay_module
 from sojourn_migrator.network.overlay import Overlay
 
 
@@ -34,6 +36,24 @@ def scenario(lost_link):
     subprocess.run(["nft", "list", "ruleset"], check=True)
 
 
+def many_pods():
+    """Connect more pods than the fast path takes, remove all but the first and last, and print the rules twice."""
+    subprocess.run(["mount", "-t", "tmpfs", "run", "/run"], check=True)
+    table_owner.start([])
+    overlay_module._FAST_PATH_PODS, overlay_module._MAX_FAST_PATH_PODS = 2, 4
+    overlay = Overlay(NetworkSection(), LocalSection("h1"))
+    overlay.prepare(frozenset())
+    overlay._install_rules = None  # Nothing below may need a rebuild of all the rules.
+    for number in range(2, 8):
+        overlay.make_namespace(f"sjp{number}", f"10.201.0.{number}/16", 1)
+    subprocess.run(["nft", "list", "ruleset"], check=True)
+    print("LATER", flush=True)
+    for number in range(3, 7):
+        overlay.remove_link(f"sjp{number}")
+    overlay.remove_unused()
+    subprocess.run(["nft", "list", "ruleset"], check=True)
+
+
 def rules_and_log(lost_link):
     command = ["unshare", "--net", "--mount", "--pid", "--fork", sys.executable, __file__, lost_link]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -54,5 +74,15 @@ def test_any_other_failure_is_logged_and_leaves_no_old_rule():
     assert "go through the bridge" in log
 
 
+def test_the_newest_pods_are_on_the_fast_path_and_every_pod_counts_as_local():
+    rules, log = rules_and_log("")
+    before, after = rules.split("LATER")
+    assert re.findall(r'fwd to "sjp(.)"', before) == ["7", "6", "5"]
+    assert re.findall(r'fwd to "sjp(.)"', after) == ["7", "2"]
+    assert re.search("set here {[^}]*", before)[0].count("02:53:") == 7
+    assert set(re.findall(r'"sjp(.)" \. 02:53', after)) == {"2", "7"}
+    assert log == ""
+
+
 if __name__ == "__main__":
-    scenario(sys.argv[1])
+    scenario(sys.argv[1]) if sys.argv[1] else many_pods()

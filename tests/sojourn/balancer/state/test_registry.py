@@ -250,6 +250,12 @@ def test_a_claim_stands_while_its_destination_has_the_incoming_move_or_is_silent
     assert (is_granted(claimed, SECOND), is_granted(claimed, FIRST)) == (False, True)
 
 
+def test_heartbeats_that_leave_tasks_out_neither_end_a_claim_nor_prolong_it(claimed):
+    reports = (0, True), (1, False), (MISSING_SECONDS + 1, False), (MISSING_SECONDS + 2, True)
+    dropped = [claimed.claims.settle("h2", Heartbeat((), complete=complete), now) for now, complete in reports]
+    assert dropped == [False, False, False, True]
+
+
 def test_a_claim_ends_once_its_destination_keeps_having_no_incoming_move(claimed):
     dropped = [claimed.claims.settle("h2", Heartbeat(()), now) for now in (0, 1, MISSING_SECONDS + 1)]
     assert dropped == [False, False, True]
@@ -312,6 +318,12 @@ def test_a_forgotten_hosts_record_does_not_overtake_a_restore_under_way():
     assert report(registry, "h1", replace(lost, epoch=3)) == []
     restored = replace(TASK, host="h2", epoch=2, restores=1)
     assert report(registry, "h2", restored) == [restored]
+
+
+def test_a_task_that_most_heartbeats_leave_out_is_not_lost(registry):
+    for now in range(1, 3 * int(MISSING_SECONDS)):
+        report(registry, "h1", now=now, complete=False) if now % 10 else report(registry, "h1", TASK, now=now)
+    assert registry.live_tasks() == [TASK]
 
 
 @pytest.mark.parametrize("was_ordered", [True, False])
