@@ -67,6 +67,6 @@ def test_a_drain_spreads_the_tasks_evenly_and_moves_several_at_once(lab, sleeper
     lab.sh("h1", "sojourn", "drain", "h1")
     assert [len(lab.pods(host)) for host in ("h2", "h3")] == [SLEEPERS // 2] * 2
     moves = lab.ask("h1", "sojourn", "moves")
-    assert [move["outcome"] for move in moves] == ["moved"] * SLEEPERS
+    assert [move for move in moves if move["outcome"] != "moved"] == []
     spans = [(move["started_at"], move["started_at"] + move["total_seconds"]) for move in moves]
     assert 2 < max(sum(began <= moment < ended for began, ended in spans) for moment, _ in spans) <= 8

@@ -30,7 +30,7 @@ from sojourn_migrator.network import firewall, interface_names, network_managers
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _FLOOD_MAC = "00:00:00:00:00:00"
-_LINK_SCOPE = 253
+_LINK_SCOPE, _RTMGRP_LINK = 253, 1
 _LISTING_SECONDS = 20.0
 # Each change of the rules takes longer for each pod on the fast path. It is therefore rebuilt for the newest pods
 # whenever it has grown to the second size.
@@ -134,6 +134,8 @@ class Overlay:
         self._segments: dict[str, int] = {}  # by link
         self._gone: set[IPv4Address] = set()  # the pods whose rules have been removed, but not yet their routes
         self._fast_path: dict[str, int] = {}  # the segment of each link that is on the fast path
+        self._link_events: socket.socket | None = None
+        self._needs_sweep = False
         self._lock = threading.Lock()
 
     @property
@@ -227,10 +229,31 @@ class Overlay:
                                 host.link("del", ifname=link)
 
         with self._lock:
+            self._needs_sweep |= self._have_links_changed()
+            if not self._needs_sweep:
+                return
             present = _links(interface_names.PORT_PREFIX)
             has_gone = self._gone or self._addresses.keys() - present.keys()
             if has_gone or (not present and _links(interface_names.BRIDGE_PREFIX)):
                 in_new_thread(work)
+            self._needs_sweep = False
+
+    def _have_links_changed(self) -> bool:
+        """Return whether the kernel has announced a change of a link since the last call. Listing links takes long."""
+        if self._link_events is None:
+            self._link_events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+            self._link_events.bind((0, _RTMGRP_LINK))
+            return True
+        has_changed = False
+        with suppress(BlockingIOError):
+            while True:
+                try:
+                    self._link_events.recv(1)
+                except OSError as error:
+                    if error.errno != errno.ENOBUFS:  # That error says that events were lost.
+                        raise
+                has_changed = True
+        return has_changed
 
     def _allow_pod(self, link: str, address: IPv4Address, segment: int) -> None:
         fast_path = self._fast_path

@@ -25,7 +25,7 @@ from sojourn.model.hosts import HostInfo
 from sojourn.model.jobs import JobInfo, UsageRow
 from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
 from sojourn.model.record import Record
-from sojourn.model.tasks import TaskInfo
+from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.text import MIB
 
 R = TypeVar("R", bound=Record)
@@ -74,6 +74,7 @@ class EventLog:
         self._sequences = dict.fromkeys(TOPICS, 0)
         self._new_moves: dict[str, records.FeedMove] = {}
         self._paths: dict[str, tuple[str, ...]] = {}
+        self._task_facts: dict[str, object] = {}  # what each record in `tasks` was made from
         self._recent: deque[FeedEvent] = deque()
         self._snapshot: FeedEvent | None = None
         self._published = asyncio.Event()
@@ -124,6 +125,8 @@ class EventLog:
         old_users, self.users = self.users, queue_rows.user_rows(details.waiting, tasks, details.usage)
         self.queue_totals = queue_rows.queue_totals(details.waiting)
         self._paths = {task: path for task, path in self._paths.items() if task in self.tasks}
+        for task in old_tasks.keys() - self.tasks.keys():
+            del self._task_facts[task]
         self.history.record(self.hosts.values(), now)
         # This message is sent even if it is empty, to show that the balancer is alive.
         self._append("hosts", *_changes(old_hosts, self.hosts))
@@ -172,7 +175,10 @@ class EventLog:
     def _task_record(self, task: TaskInfo, details: PoolDetails) -> records.FeedTask:
         # The policy explains the wait of a group of tasks under the first one's id.
         planned = details.planned.get(task.task) or (task.in_queue and details.planned.get(task.batch_of or "")) or ""
-        return records.FeedTask.of(task, self._paths.get(task.task, ()), planned, details.unlisted.get(task.task, 0))
+        facts = task, self._paths.get(task.task, ()), planned, details.unlisted.get(task.task, 0)
+        is_same = task.state is TaskState.RUNNING and task.task in self.tasks and self._task_facts[task.task] == facts
+        self._task_facts[task.task] = facts
+        return self.tasks[task.task] if is_same else records.FeedTask.of(*facts)
 
     def _extend_path(self, move: MoveInfo) -> None:
         """Extend the list of hosts that the task has run on."""

@@ -28,7 +28,7 @@ def queue_rows(waiting: Iterable[JobInfo], tasks: Iterable[TaskInfo]) -> dict[st
     parts = defaultdict[str, list[JobInfo]](list)
     for part in waiting:
         parts[part.array or part.job].append(part)
-    started = Counter(split_element_id(job)[0] for job in {task.job for task in tasks if not task.ended})
+    started = Counter(split_element_id(job)[0] for job in {task.job for task in tasks if parts and not task.ended})
     ranks, ranked = Counter[str](), []
     for job in sorted(parts, key=lambda job: parts[job][0].submitted_at):
         ranks[user := parts[job][0].user] += 1

@@ -154,6 +154,8 @@ class TaskTracker:
     pause_ordered_until: float = -inf
     changed_at: float | None = None  # when it was paused or unpaused, or else first seen by this balancer's policy
 
+    _last_view: tuple[object, policy.TaskView] | None = None  # the last view, after what it was made from
+
     @classmethod
     def of(cls, task: TaskInfo) -> "TaskTracker":
         return cls(deque([task.cpus] * 2, maxlen=_WINDOW))
@@ -184,9 +186,24 @@ class TaskTracker:
         self.evicted_at = now
 
     def view(self, task: TaskInfo, hosts: frozenset[str] | None, unit: str | None, now: float) -> policy.TaskView:
+        """Return the policy's view. That of an idle task is mostly the last one, which is then not built again."""
+        is_timed = (
+            self.backoff.until or self.files or now <= max(self.ordered_until, self.evicted_at + EVICTION_SECONDS)
+        )
+        facts = task, hosts, unit, self.sample, self.sampled_on, tuple(self.loads), self.moved_at, self.wrote_on
+        if is_timed or self._last_view is None or self._last_view[0] != facts:
+            self._last_view = None if is_timed else facts, self._build_view(task, hosts, unit, now)
+        view = self._last_view[1]
+        if self.moved_at > -inf:
+            view = replace(view, since_move_seconds=now - self.moved_at)
+        return self._with_batch_fields(view, task, now)
+
+    def _build_view(
+        self, task: TaskInfo, hosts: frozenset[str] | None, unit: str | None, now: float
+    ) -> policy.TaskView:
         is_evicted = now - self.evicted_at <= EVICTION_SECONDS
         refused = self.refusals.at(now) if is_evicted else _NONE
-        view = policy.TaskView(
+        return policy.TaskView(
             id=task.task,
             host=task.host,
             load=sorted(self.loads)[(len(self.loads) - 1) // 2],
@@ -198,7 +215,6 @@ class TaskTracker:
             avoided_hosts=self.backoff.at(now),
             gang=task.leader,
             previous_host=self.previous_host,
-            since_move_seconds=now - self.moved_at,
             uid=task.uid,
             groups=_group_set(task.groups),
             requested_bytes=task.memory_limit_bytes or 0,
@@ -221,6 +237,8 @@ class TaskTracker:
             freezes_too_long=bool(self.long_freezes.at(now)),
             needs_batch_host=task.needs_batch_host,
         )
+
+    def _with_batch_fields(self, view: policy.TaskView, task: TaskInfo, now: float) -> policy.TaskView:
         if (identity := task.batch_identity) is None:
             return view
         if self.changed_at is None:

@@ -479,7 +479,7 @@ class Registry:
         if not self.answers(task.host, now):
             return replace(task, state=TaskState.UNKNOWN)
         usage = self._notes[task.task].sample if task.task in self._notes else None
-        return replace(task, cpu=usage.cpu) if usage else task
+        return replace(task, cpu=usage.cpu) if usage and usage.cpu != task.cpu else task
 
     def host_info(self, host: str, now: float) -> HostInfo:
         notes, tasks = self._hosts[host], self._live[host]
@@ -526,11 +526,11 @@ class Registry:
     def view(self, task: TaskInfo, now: float) -> policy.TaskView:
         notes = self._notes.get(task.task) or TaskTracker.of(task)
         unit = task.job if task.job in self._linked_jobs else None
-        view = notes.view(task, self.hosts_matching(task.hosts), unit, now)
+        view = notes.view(task, self.hosts_matching(task.hosts) if task.hosts else None, unit, now)
         if (identity := task.batch_identity) and identity.is_exclusive and identity.cores:
             view = replace(view, cores=sample.cpus) if (sample := self._hosts[task.host].sample) else view
         elif identity and task.parent and (first := self.tasks.get(f"{task.job}.0")) and first.ended:
             view = replace(view, cores=task.cpus)  # It has outlived the task whose cores it shared.
-        if denied := self.hosts_denying(task):
+        if self.denied_hosts and (denied := self.hosts_denying(task)):
             return replace(view, avoided_hosts=view.avoided_hosts | denied, refused_by=view.refused_by | denied)
         return view
