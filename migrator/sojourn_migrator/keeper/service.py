@@ -1,7 +1,9 @@
 """Answers the migrator's requests on a Unix socket in the pod's folder."""
 
 import asyncio
+import fcntl
 import os
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -18,12 +20,14 @@ from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.lease import Lease
 from sojourn_migrator.keeper.restore import TaskRestore
 from sojourn_migrator.keeper.time_limit import TimeLimitGuard
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.messages.run_figures import AwaitFigures, ConfirmWarning, RunFigures
 from sojourn_migrator.supplements import features
 from sojourn_migrator.supplements.ipc import SHARED_MEMORY
 
 _CRIU_KERNEL_CACHES = ("/run/criu.kdat", "/run/criu/criu.kdat")
+_PROBE_LOCK, _PROBE_SECONDS = "/run/.criu-probe.lock", 20.0
 _FIRST_LEASE_SECONDS = 5.0
 _NO_LEASE = "The task may run only under a lease, and the balancer has granted none."
 _MAX_CONCURRENT_REQUESTS = 4096  # Many readers of output may be waiting, and must never crowd out a move's requests.
@@ -333,10 +337,17 @@ class KeeperService:
     async def _probe_kernel(self) -> None:
         """Have CRIU probe the kernel, unless it has cached the result since the host booted.
 
-        The probe is too slow for a freeze, and fails under the preload library.
+        The probe is too slow for a freeze, and fails under the preload library. Moves that begin together share one.
         """
-        if not any(map(os.path.exists, _CRIU_KERNEL_CACHES)):
-            await self._task.children.run([*self._task.config.criu.command, "--no-default-config", "check"])
+        deadline = time.monotonic() + _PROBE_SECONDS
+        while not any(map(os.path.exists, _CRIU_KERNEL_CACHES)):
+            lock = os.open(_PROBE_LOCK, os.O_RDONLY | os.O_CREAT, 0o600)
+            with syscalls.closing_fd(lock), suppress(BlockingIOError):
+                if time.monotonic() < deadline:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                await self._task.children.run([*self._task.config.criu.command, "--no-default-config", "check"])
+                return
+            await asyncio.sleep(0.02)
 
     async def _await_criu_exit(self) -> None:
         if self._restore:

@@ -126,7 +126,7 @@ class EventLog:
         self.queue_totals = queue_rows.queue_totals(details.waiting)
         self._paths = {task: path for task, path in self._paths.items() if task in self.tasks}
         for task in old_tasks.keys() - self.tasks.keys():
-            del self._task_facts[task]
+            self._task_facts.pop(task, None)
         self.history.record(self.hosts.values(), now)
         # This message is sent even if it is empty, to show that the balancer is alive.
         self._append("hosts", *_changes(old_hosts, self.hosts))
@@ -176,7 +176,9 @@ class EventLog:
         # The policy explains the wait of a group of tasks under the first one's id.
         planned = details.planned.get(task.task) or (task.in_queue and details.planned.get(task.batch_of or "")) or ""
         facts = task, self._paths.get(task.task, ()), planned, details.unlisted.get(task.task, 0)
-        is_same = task.state is TaskState.RUNNING and task.task in self.tasks and self._task_facts[task.task] == facts
+        is_same = (
+            task.state is TaskState.RUNNING and task.task in self.tasks and self._task_facts.get(task.task) == facts
+        )
         self._task_facts[task.task] = facts
         return self.tasks[task.task] if is_same else records.FeedTask.of(*facts)
 

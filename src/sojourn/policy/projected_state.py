@@ -17,7 +17,7 @@ from sojourn.text import format_size
 MIN_LEAD_SECONDS = 15.0
 SAFETY_FACTOR = 3.0  # a move or a checkpoint may take this many times its estimate
 TOO_OLD = "its Sojourn is too old for batch jobs, time limits and output files"
-_FEW_HOSTS = 64
+_FEW_HOSTS, _MOVES_PER_CORE = 64, 4
 
 
 def _with_ranks_equalised(tasks: tuple[TaskView, ...]) -> Iterable[TaskView]:
@@ -293,15 +293,19 @@ class ProjectedState:
     def has_eviction_slot(self, task: TaskView, destination: str) -> bool:
         """Like `has_move_slot`, for a task that must leave. Small moves barely use the link, so more run at once."""
         snapshot, link = self.snapshot, frozenset((task.host, destination))
-        most_moving = max(self.moving[task.host], self.moving[destination])
-        factor, large = snapshot.small_eviction_factor, self._large_moves
-        if most_moving >= factor * snapshot.moves_per_host or self.links[link] >= factor * snapshot.moves_per_link:
+        large, is_link_free = (
+            self._large_moves,
+            self.links[link] < snapshot.small_eviction_factor * snapshot.moves_per_link,
+        )
+        if not (is_link_free and self.may_evict_more(task.host) and self.may_evict_more(destination)):
             return False
         hosts_free = max(large[task.host], large[destination]) < snapshot.moves_per_host
         return task.traffic_bytes < SMALL_MOVE_BYTES or (hosts_free and large[link] < snapshot.moves_per_link)
 
     def may_evict_more(self, name: str) -> bool:
-        return self.moving[name] < self.snapshot.small_eviction_factor * self.snapshot.moves_per_host
+        """Return whether the host can take part in one more eviction. Too many for its cores would only be slower."""
+        usual, cpus = self.snapshot.moves_per_host, self.hosts[name].cpus if name in self.hosts else 0
+        return self.moving[name] < max(usual, min(self.snapshot.small_eviction_factor * usual, _MOVES_PER_CORE * cpus))
 
     def move(self, task: TaskView, destination: str, sentence: str) -> None:
         self._count_move(task, destination)

@@ -137,6 +137,10 @@ def test_more_small_tasks_than_large_ones_leave_at_once(others, size_bytes, fact
     assert len(actions(DRAINING, *hosts, *sleepers(20, size_bytes=size_bytes), **facts)) == expected
 
 
+def test_a_host_of_one_core_takes_part_in_fewer_moves():
+    assert len(actions(replace(DRAINING, cpus=1), host("h2", 4), host("h3", 4), *sleepers(20))) == 4
+
+
 def test_a_large_task_does_not_wait_for_all_the_small_ones():
     under_way = (replace(one, destination="h2") for one in sleepers(3))
     waiting = sleepers(5, size_bytes=2 * MIB)

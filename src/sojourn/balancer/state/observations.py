@@ -190,7 +190,17 @@ class TaskTracker:
         is_timed = (
             self.backoff.until or self.files or now <= max(self.ordered_until, self.evicted_at + EVICTION_SECONDS)
         )
-        facts = task, hosts, unit, self.sample, self.sampled_on, tuple(self.loads), self.moved_at, self.wrote_on
+        facts = (
+            task,
+            hosts,
+            unit,
+            self.sample,
+            self.sampled_on,
+            tuple(self.loads),
+            self.moved_at,
+            self.wrote_on,
+            self.traffic_ratio,
+        )
         if is_timed or self._last_view is None or self._last_view[0] != facts:
             self._last_view = None if is_timed else facts, self._build_view(task, hosts, unit, now)
         view = self._last_view[1]
