@@ -215,6 +215,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
         await asyncio.sleep(_PRUNE_SECONDS)
         await tasks.prune()
         keeper_start.close_idle_servers()
+        await environment.searches.close_unused()
         await store.prune()
         await result_store.prune()
         await asyncio.to_thread(loop_numbers.remove_unused)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from sojourn_migrator.keeper.host_writes.folder_marks import MAX_ENTRIES
+from sojourn_migrator.host_writes.folder_search import MAX_ENTRIES
 from tests.cluster.home_folders import mount_image
 from tests.cluster.homes import HomeFolder, refusal
 from tests.cluster.lab import until
@@ -84,6 +84,16 @@ def test_a_folder_or_a_disk_that_appears_while_the_task_runs_counts(lab, home):
     for top, make in (("/opt/late", "mkdir {}"), ("/run/media/a/b/disk", "mkdir -p {0}; mount -t tmpfs disk {0}")):
         script = f"{make.format(top)}; echo text >{top}/old; chown -R user1 {top}"
         assert_stays(lab, home, "h2", top, CHANGES["remove"], lambda s=script: lab.sh("h2", "sh", "-ec", s))
+
+
+def test_a_new_migrator_finds_a_folder_that_appeared_while_it_was_down(lab, home):
+    def make_folder():
+        lab.daemon("h2", "migrator", "kill")
+        lab.sh("h2", "sh", "-ec", "mkdir /opt/unseen; echo text >/opt/unseen/old; chown -R user1 /opt/unseen")
+        lab.daemon("h2", "migrator", "start")
+        until(lambda: lab.sh("h2", "sojourn", "ps", expect=None).returncode == 0, "the migrator to answer")
+
+    assert_stays(lab, home, "h2", "/opt/unseen", CHANGES["remove"], make_folder)
 
 
 def test_roots_change_on_an_overlay_counts(lab):

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import socket
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 _ANSWER_SECONDS, _CLOSE_SECONDS, _COMPARE_SECONDS = 4.0, 2.0, 60.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 _SO_SNDBUFFORCE, _BUFFER_BYTES = 32, 4 << 20  # A Unix socket does not grow its buffer as TCP does.
+_Denial = Callable[[], Awaitable[Reason | None]]
 
 
 class HomeClients:
@@ -44,12 +45,10 @@ class HomeClients:
         )
         self._watching: dict[Task, asyncio.Task[None]] = {}
 
-    async def view_for(
-        self, spec: TaskSpec, denial: Awaitable[Reason | None], marks: tuple[int, int]
-    ) -> FileView | None:
+    async def view_for(self, spec: TaskSpec, denial: _Denial, marks: tuple[int, int]) -> FileView | None:
         """Return what the task's paths are to lead to on this host.
 
-        `denial` is the check of whether this host admits the user. It is awaited only before acting as that user.
+        `denial` is the check of whether this host admits the user. It is called only before acting as that user.
         """
         if (home := spec.home) is None:
             return None
@@ -60,7 +59,7 @@ class HomeClients:
         served = (one for one in view.shares if view.kind(one) is PathKind.SHARED and one not in read_only)
         return replace(view, marks=marks, served_shares=tuple(served))
 
-    async def shares(self, home: Home, user: User, denial: Awaitable[Reason | None]) -> tuple[bytes, ...]:
+    async def shares(self, home: Home, user: User, denial: _Denial) -> tuple[bytes, ...]:
         return () if home.host == self._tasks.host else await self._finder.shares(home, user, denial)
 
     def watch(self, task: Task) -> None:

@@ -132,6 +132,7 @@ class Dumper:
         if self.dumped:
             resources.host_writes = self.dumped.runtime.host_writes
         elif not self._task.state.plain_process:
+            await handle.search_feed.pass_on()
             resources.host_writes = await handle.call(keeper.GetHostWrites())
 
     async def _walking(self, *, with_uncertain: bool = False) -> list[Reason]:

@@ -26,9 +26,9 @@ from sojourn.rpc import envelope
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.home.pod_mounts import ServedFolders
+from sojourn_migrator.host_writes.watcher import separate_system_folders
 from sojourn_migrator.keeper import dns_relay, mounts, own_modules
 from sojourn_migrator.keeper.dump import TaskDump
-from sojourn_migrator.keeper.host_writes.watcher import separate_system_folders
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.plain_process import PlainProcessDump, PlainProcessHandle
 from sojourn_migrator.keeper.service import KeeperService
@@ -136,9 +136,7 @@ def _prepare_for_all(criu: CriuInstallation) -> None:
         importlib.import_module("sojourn_migrator.home.client.process")
     for name in (programs.CRIU_PRELOAD, programs.SEIZE):
         programs.memfd_of(name)
-    for kind in (KeeperConfig, envelope.RequestEnvelope, *envelope.Call.__subclasses__()):
-        msgspec.msgpack.Decoder(kind)  # msgspec keeps its analysis of a type with that type.
-    asyncio.run(asyncio.to_thread(int))  # asyncio loads some of its code only when it is first used.
+    msgspec.msgpack.Decoder(KeeperConfig)
 
 
 if __name__ == "__main__":

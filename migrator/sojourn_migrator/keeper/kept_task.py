@@ -17,8 +17,8 @@ from sojourn.protocol import time_limits
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu.rpc import CriuProcess
 from sojourn_migrator.home import control
+from sojourn_migrator.host_writes.watcher import HostWrites
 from sojourn_migrator.keeper.freezer import Holds
-from sojourn_migrator.keeper.host_writes.watcher import HostWrites
 from sojourn_migrator.keeper.link import PodLink
 from sojourn_migrator.keeper.memory_guard import MemoryGuard
 from sojourn_migrator.keeper.out_of_memory import memory_kills
@@ -59,7 +59,7 @@ class KeptTask:
         self.link = PodLink(config, self.children)
         image = config.own_image
         self.own_folders = OwnFolders(config.spec, image, config.own_limit_bytes) if image else None
-        self.host_writes = HostWrites(config.view, config.spec.user)
+        self.host_writes = HostWrites(config.view, config.spec.user, config.searched_points)
         self.shepherd_pid = self.first_pid = 0  # Both are 0 until the task runs on this host.
         self.cpu_offset_seconds = 0.0
         self.tokens: deque[int] = deque(maxlen=_REMEMBERED_TOKENS)  # the ids of the latest signal requests

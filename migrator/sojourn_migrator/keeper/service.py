@@ -56,6 +56,7 @@ class KeeperService:
         router.add(keeper.SetGuest, self._set_guest)
         router.add(keeper.HoldForLoss, self._hold_for_loss)
         router.add(keeper.GetHostWrites, lambda *_: asyncio.sleep(0, task.host_writes.listed()))
+        router.add(keeper.WatchEntries, self._watch_entries)
         router.add(keeper.StartCommand, self._start)
         router.add(keeper.StartStaged, self._begin)
         router.add(keeper.ReplayFrames, self._replay_frames)
@@ -128,6 +129,9 @@ class KeeperService:
         self._task.holds.reasons = request.reasons
         self._task.holds.place(keeper.LOCK_HOLD)
         return self._current_status()
+
+    async def _watch_entries(self, _: object, request: keeper.WatchEntries) -> None:
+        self._task.host_writes.add_findings(request)
 
     async def _set_guest(self, _: object, request: keeper.SetGuest) -> keeper.KeeperStatus:
         guard = self._task.memory_guard

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from sojourn.system.libc import checked, libc
+from sojourn.system.libc import checked, libc, syscall
 from sojourn_migrator.linux import syscalls
 
 MODIFY, ATTRIB, CLOSE_WRITE, OPEN, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x8, 0x20, 0x40, 0x80, 0x100, 0x200
@@ -20,7 +20,7 @@ IGNORE_ON_MOUNT, IGNORE_ON_INODE = 0x11 | 0x440, 0x1 | 0x440 | 0x200
 _NONBLOCK_CLOEXEC_UNLIMITED, _REPORT_FOLDER_AND_NAME = 0x33, 0xC00
 _EVENT = struct.Struct("I4xQii")  # the event's length, its mask, a descriptor of the file, and the PID of the process
 _HANDLE_OFFSET, _HANDLE_HEAD = _EVENT.size + 12, struct.Struct("I4x")  # The folder's handle precedes the name.
-_PAUSE_SECONDS = 0.25
+PAUSE_SECONDS = 0.25
 _KEEP_CAPABILITIES = 0x4  # SECBIT_NO_SETUID_FIXUP
 _FIRST_UNUSED_UID = 0xF0000000
 
@@ -52,7 +52,7 @@ class Group:
 
         def read_and_pause() -> None:
             loop.remove_reader(self.fd)
-            self._pause = loop.call_later(_PAUSE_SECONDS, loop.add_reader, self.fd, read_and_pause)
+            self._pause = loop.call_later(PAUSE_SECONDS, loop.add_reader, self.fd, read_and_pause)
             read()
 
         loop.add_reader(self.fd, read_and_pause)
@@ -96,15 +96,15 @@ class Group:
 def unlimited_group(*, reports_names: bool) -> Group:
     """Create a group under a uid that nobody has. The kernel allows each uid only 128 groups, even root.
 
-    This changes the ids of all threads for an instant.
+    Unlike libc's function, the system call changes the ids of the calling thread alone.
     """
     syscalls.prctl(syscalls.PR_SET_SECUREBITS, _KEEP_CAPABILITIES)
     try:
         with suppress(OSError):  # A container may not have that uid.
-            os.seteuid(_FIRST_UNUSED_UID + int.from_bytes(os.urandom(3)))
+            syscall("setresuid", -1, _FIRST_UNUSED_UID + int.from_bytes(os.urandom(3)), -1)
         return Group(reports_names=reports_names)
     finally:
-        os.seteuid(0)
+        syscall("setresuid", -1, 0, -1)
         syscalls.prctl(syscalls.PR_SET_SECUREBITS, 0)
 
 

@@ -1,11 +1,16 @@
 """Starts processes by forking one that has their code loaded, because starting Python takes a tenth of a second."""
 
+import asyncio
 import gc
 import os
 import signal
 import socket
 import subprocess
 import sys
+
+import msgspec
+
+from sojourn.rpc import envelope
 
 
 class ForkServer:
@@ -42,6 +47,9 @@ class ForkServer:
 def fork_for_each_request() -> bool:
     """Fork for each request. Return True in a child, and False in the fork server once the migrator is gone."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
+    for kind in (envelope.RequestEnvelope, *envelope.Call.__subclasses__()):
+        msgspec.msgpack.Decoder(kind)  # msgspec keeps its analysis of a type with that type.
+    asyncio.run(asyncio.to_thread(int))  # asyncio loads some of its code only when it is first used.
     gc.freeze()
     with socket.socket(fileno=os.dup(0)) as requests:
         while fds := socket.recv_fds(requests, 1, 1)[1]:

@@ -211,6 +211,13 @@ class GetHostWrites(Call[tuple[HostWrite, ...]], frozen=True):
     """The source asks the keeper of a task that has a home what the task has written in system folders."""
 
 
+class WatchEntries(Call[None], frozen=True):
+    """The migrator tells the keeper what its search of the system folders has found that the task's user can change."""
+
+    entries: tuple[tuple[bytes, int], ...]  # each path, and how many levels of unwritable folders to search below it
+    incomplete_points: tuple[bytes, ...]  # the mounts on which the search could not finish
+
+
 class StartCommand(Call[None], frozen=True):
     """The migrator asks the keeper of a new pod to start the task's command.
 

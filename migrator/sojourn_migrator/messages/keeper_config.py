@@ -28,4 +28,5 @@ class KeeperConfig(Record, frozen=True):
     own_image: OwnImage | None = None  # set if the task's own folders are on an image, whose file exists already
     own_limit_bytes: int = 0  # this host's files.size_limit
     view: FileView | None = None  # what the paths in the pod are to lead to
+    searched_points: tuple[bytes, ...] = ()  # the mounts for which the migrator sends `WatchEntries`
     vacate_seconds: float = 0.0  # this host's jobs.vacate_time

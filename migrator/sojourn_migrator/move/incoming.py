@@ -6,6 +6,7 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -115,7 +116,7 @@ class IncomingMoves:
         return await self._receiving(origin, request.move).compare_files(request)
 
     async def find_view(self, _: Origin, request: migration.FindView) -> FileView:
-        denial = spawn(self.admission.access.refusal(request.spec.user))
+        denial = partial(self.admission.access.refusal, request.spec.user)
         if (view := await self.context.homes.view_for(request.spec, denial, (0, 0))) is None:
             raise SojournError("The task has no home.")
         return view
@@ -197,7 +198,7 @@ class IncomingMove:
         spawn(self.watch_source())
         denial = spawn(self._moves.admission.access.refusal(user))
         marks = lifecycle.marks_of(offer.undo_mark, offer.checkpoints)
-        self._view = await self._moves.context.homes.view_for(offer.spec, denial, marks)
+        self._view = await self._moves.context.homes.view_for(offer.spec, lambda: denial, marks)
         self.files = DestinationFiles(self._helper, host, offer.spec, self._view)
         if refusal := await denial:  # This precedes anything done as the user.
             await self.feed(destination.SourceFinished())

@@ -5,7 +5,7 @@ A share that is missed does no harm, since the home serves it instead. Two diffe
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 
 from sojourn.errors import SojournError
@@ -34,11 +34,11 @@ class ShareFinder:
         self._host, self._transport = host, transport
         self._outcomes: dict[tuple[object, ...], tuple[bool, float]] = {}
 
-    async def shares(self, home: Home, user: User, denial: Awaitable[object]) -> tuple[bytes, ...]:
+    async def shares(self, home: Home, user: User, denial: Callable[[], Awaitable[object]]) -> tuple[bytes, ...]:
         """Return the mount points at which this host has the same file system as the home."""
         mounts = mount_table.read()
         automounts = tuple(mount.path for mount in mounts.values() if mount.file_system == "autofs")
-        if (on_demand := [folder for folder in home.in_use if within(folder, automounts)]) and not await denial:
+        if (on_demand := [folder for folder in home.in_use if within(folder, automounts)]) and not await denial():
             await self._mount_on_demand(user, on_demand)
             mounts = mount_table.read()
         theirs = {entry.path: entry for entry in home.paths if entry.file_system}
@@ -56,7 +56,7 @@ class ShareFinder:
                     untried[key] = mount
                 elif is_shared:
                     shared.append(mount.path)
-        if untried and not await denial:
+        if untried and not await denial():
             candidates = sorted(untried.values(), key=lambda mount: _probe_folder(mount, home, mounts) == mount.path)
             tried = await self._try(
                 home, user, {_probe_folder(one, home, mounts): one for one in candidates[:_MAX_TRIED]}

@@ -88,7 +88,7 @@ class TaskStarter:
             blocked = gpus.blocked_devices(gpu_count, given)
             own_image = image.empty(tasks.environment.config.files.size_limit)
             await control.end_given_up_sessions(spec, order.epoch)
-            view = await self._homes.view_for(spec, access, state.marks)
+            view = await self._homes.view_for(spec, lambda: access, state.marks)
             await task.handle.build(spec, first=True, blocked_devices=blocked, own_image=own_image, view=view)
             is_built = True
             self._homes.watch(task)

@@ -84,7 +84,9 @@ class UndoOrders:
     async def _helper_for(self, job: str, log: JobUndo) -> AsyncIterator[UserHelper]:
         if log.home.host != self._host:
             denial = spawn(self._access.refusal(log.user))
-            view = FileView(log.home, self._host, None, await self._context.homes.shares(log.home, log.user, denial))
+            view = FileView(
+                log.home, self._host, None, await self._context.homes.shares(log.home, log.user, lambda: denial)
+            )
             if await denial or any(view.kind(folder.path) is not PathKind.SHARED for folder in log.folders):
                 raise SojournError(f"{self._host} does not have the files of {job}.", ErrorKind.ELSEWHERE)
         await server_processes.end_job(job)

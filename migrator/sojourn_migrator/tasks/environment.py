@@ -1,11 +1,12 @@
 """What a host builds its pods with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sojourn.config.schema import Config
 from sojourn_migrator.criu.installation import CriuInstallation
+from sojourn_migrator.host_writes.shared_search import SharedSearches
 from sojourn_migrator.network.hosts_file import HostsFiles
 from sojourn_migrator.network.overlay import Overlay
 
@@ -19,6 +20,7 @@ class PodEnvironment:
     criu: CriuInstallation
     overlay: Overlay
     hosts_files: HostsFiles
+    searches: SharedSearches = field(default_factory=SharedSearches)
 
     @property
     def config(self) -> Config:

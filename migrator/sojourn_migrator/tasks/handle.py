@@ -39,6 +39,7 @@ from sojourn_migrator.own_folders import image
 from sojourn_migrator.storage import spool
 from sojourn_migrator.tasks import keeper_start
 from sojourn_migrator.tasks.environment import PodEnvironment
+from sojourn_migrator.tasks.search_feed import SearchFeed
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
@@ -68,6 +69,7 @@ class TaskHandle(ABC):
         self._link = f"{interface_names.PORT_PREFIX}{name.rpartition('-')[2]}"
         self._keeper: UnixChannel | None = None
         self._network_fd: int | None = None
+        self.search_feed = SearchFeed(environment.searches, self.call)
         self.view: FileView | None = None  # A task that version 0.1.0 started has none.
         with suppress(OSError, SojournError):  # An earlier migrator may have built the pod.
             self.view = envelope.decode((self.folder / _VIEW_FILE).read_bytes(), FileView)
@@ -164,11 +166,13 @@ class TaskHandle(ABC):
         self.view = view or self.view
         try:
             self._environment.hosts_files.update(own_name)
+            self.search_feed.choose(spec.user, None if self._root else self.view)
             await asyncio.to_thread(self._build, spec, first, blocked_devices, own_image)
         except OSError as error:
             raise SojournError(f"The pod could not be built: {explain(error)}.") from None
         if not await self.connect():
             raise SojournError(f"The keeper of {spec.task} ended as soon as it had started.")
+        await self.search_feed.begin()
 
     def _build(self, spec: TaskSpec, first: bool, blocked_devices: tuple[str, ...], own_image: OwnImage | None) -> None:
         self.folder.mkdir(0o700, parents=True)
@@ -199,6 +203,7 @@ class TaskHandle(ABC):
             own_image=own_image,
             view=None if self._root else self.view,
             own_limit_bytes=int(self._environment.config.files.size_limit),
+            searched_points=self.search_feed.searched_points,
             vacate_seconds=float(self._environment.config.jobs.vacate_time),
         )
         with keeper_start.starting(keeper_setup, KEEPER_SECONDS):
@@ -292,6 +297,7 @@ class TaskHandle(ABC):
 
     async def stop(self) -> None:
         """Kill every process and wait for its end, but keep the pod's folder."""
+        self.search_feed.end()
         groups = (self.cgroup, self.keeper_cgroup)
         for group in groups:
             group.kill()

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.background import spawn, wait_event
+from sojourn.background import best_effort, spawn, wait_event
 from sojourn.errors import SojournError, TaskElsewhere, UnhandledRequest
 from sojourn.model import limits
 from sojourn.model.reasons import Reason, ReasonCode
@@ -129,8 +129,9 @@ class TaskManager:
         for entry, record in self._journal.recover():
             by_pod[record.pod] = task = self._new_task(entry, record.state())
             self._gpu_users += [task] if task.state.gpus and task.handle.cgroup.populated() else []
-            if not task.state.is_inactive:
-                await task.handle.connect()
+            if not task.state.is_inactive and await task.handle.connect() and not task.state.plain_process:
+                task.handle.search_feed.choose(task.spec.user, task.handle.view)
+                spawn(best_effort(task.handle.search_feed.begin(), SojournError))
             await self.apply(task, lifecycle.Restarted())
             if task.state.is_admitted:
                 self._add_admitted(task)

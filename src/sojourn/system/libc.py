@@ -34,22 +34,22 @@ SYSCALLS = {
         mq_notify=244, waitid=247, keyctl=250, ioprio_set=251, ioprio_get=252, pselect6=270, ppoll=271,
         set_robust_list=273, get_robust_list=274, epoll_pwait=281, accept4=288, eventfd2=290, kcmp=312,
         sched_setattr=314, sched_getattr=315, userfaultfd=323, mlock2=325, pkey_mprotect=329, pkey_alloc=330,
-        pkey_free=331, io_pgetevents=333, rseq=334, setgroups=116, perf_event_open=298,
+        pkey_free=331, io_pgetevents=333, rseq=334, setgroups=116, setresuid=117, perf_event_open=298,
     ),
     "aarch64": _numbers(
         ioprio_set=30, ioprio_get=31, futex=98, nanosleep=101, clock_nanosleep=115, restart_syscall=128, connect=203,
         keyctl=219, kcmp=272, sched_setattr=274, sched_getattr=275, userfaultfd=282, rseq=293, setgroups=159,
-        perf_event_open=241,
+        setresuid=147, perf_event_open=241,
     ),
     "riscv64": _numbers(
         ioprio_set=30, ioprio_get=31, keyctl=219, kcmp=272, sched_setattr=274, sched_getattr=275, userfaultfd=282,
-        setgroups=159, perf_event_open=241,
+        setgroups=159, setresuid=147, perf_event_open=241,
     ),
     "ppc64le": _numbers(
         keyctl=271, ioprio_set=273, ioprio_get=274, connect=328, kcmp=354, sched_setattr=355, sched_getattr=356,
-        userfaultfd=364, setgroups=81,
+        userfaultfd=364, setgroups=81, setresuid=164,
     ),
-    "s390x": _numbers(keyctl=280, kcmp=343, connect=362, setgroups=206),
+    "s390x": _numbers(keyctl=280, kcmp=343, connect=362, setgroups=206, setresuid=208),
 }  # fmt: skip
 NATIVE = SYSCALLS.get(os.uname().machine, _numbers())
 X86_64 = SYSCALLS["x86_64"]  # Calls inside a traced task are made only on this architecture.

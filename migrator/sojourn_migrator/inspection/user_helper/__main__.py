@@ -234,6 +234,7 @@ async def _serve() -> None:
     router.add(user_helper.TidyUndoFolder, tidy)
     await unix.serve(router, None, *await asyncio.open_unix_connection(sock=socket.socket(fileno=0)))
     await remove_probes(None, user_helper.RemoveProbes())
+    os._exit(0)  # Python's own exit would write to, and so copy, most of the pages that the fork server shares.
 
 
 if __name__ == "__main__" and fork_server.fork_for_each_request():
