@@ -1,13 +1,15 @@
 """Takes the keeper's page faults before a freeze, so that they do not lengthen it.
 
 Each fork write-protects all of the keeper's memory, so the code of a dump or a restore would cause hundreds of faults.
+The pages that the keeper still shares with its fork server are left alone, since copying them would treble its memory.
 """
 
 import asyncio
+import os
 import re
-from contextlib import suppress
+from mmap import PAGESIZE
 
-from sojourn.system.libc import checked, libc
+from sojourn.system.libc import libc
 from sojourn.system.procfs import read
 
 _EXEC_SECONDS = 0.01  # By then the child has executed another program, and shares no page with the keeper.
@@ -15,6 +17,8 @@ _POPULATE_WRITE = 23
 # This matches the heap, Python's arenas and the data of libraries. A thread's stack is told by its guard area.
 _WRITABLE = re.compile(r"^(\w+)-(\w+) rw-p (?!.*\[stack\])", re.MULTILINE)
 _GUARD = re.compile(r"^\w+-(\w+) ---p ", re.MULTILINE)
+# The top byte of a page's entry in /proc/self/pagemap, if the page is present and anonymous, and no other process has it.
+_OWN_PAGES, _ENTRY_BYTES = re.compile(rb"\x81+"), 8
 
 
 def schedule() -> asyncio.TimerHandle:
@@ -25,7 +29,11 @@ def schedule() -> asyncio.TimerHandle:
 def _prefault_own_memory() -> None:
     maps = read("/proc/self/maps")
     stacks = set(_GUARD.findall(maps))
-    for start, end in _WRITABLE.findall(maps):
-        if start not in stacks:
-            with suppress(OSError):
-                checked(libc.madvise(int(start, 16), int(end, 16) - int(start, 16), _POPULATE_WRITE), "madvise")
+    areas = [(int(start, 16), int(end, 16)) for start, end in _WRITABLE.findall(maps) if start not in stacks]
+    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        for start, end in areas:
+            entries = os.pread(
+                pagemap.fileno(), (end - start) // PAGESIZE * _ENTRY_BYTES, start // PAGESIZE * _ENTRY_BYTES
+            )
+            for run in _OWN_PAGES.finditer(bytes(entry >> 56 for entry in memoryview(entries).cast("Q"))):
+                libc.madvise(start + run.start() * PAGESIZE, len(run[0]) * PAGESIZE, _POPULATE_WRITE)
