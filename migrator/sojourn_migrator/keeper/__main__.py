@@ -87,7 +87,8 @@ async def _serve(task: KeptTask, service: KeeperService) -> None:
     os.write(1, b"ready")
     os.dup2(2, 1)
     await task.wait_and_record_exit()
-    await asyncio.sleep(0.005)  # If the command ended at once, the reply to `Start` has yet to be sent.
+    await asyncio.sleep(0.001)  # If the command ended at once, the reply to `Start` has yet to be sent.
+    service.hang_up()
     os._exit(0)
 
 

@@ -6,6 +6,7 @@ import re
 import socket
 import struct
 from contextlib import suppress
+from functools import cached_property
 from ipaddress import IPv4Address, IPv4Interface
 
 from sojourn.background import spawn
@@ -27,6 +28,7 @@ _ALL_PROTOCOLS, _SOL_PACKET, _PACKET_VNET_HDR, _SO_RCVBUFFORCE = 3, 263, 15, 33
 _OFFLOAD_BYTES = 10
 _UNUSED_MAC = interface_names.mac_of(IPv4Address(0))
 _ANNOUNCE_AGAIN_SECONDS = (0.05, 0.25, 1.0, 4.0)
+_CLOSE_SECONDS = 0.5  # Closing a packet socket blocks for longer than a peer should wait, so it is put off.
 
 
 class PodLink:
@@ -74,9 +76,9 @@ class PodLink:
             self._send_gratuitous_arp()
             with in_network(self._network_fd), open("/proc/thread-self/net/arp") as table:
                 unresolved = re.findall(r"^([\d.]+) +\w+ +0x0 ", table.read(), re.MULTILINE)
-            port = _packet_socket()
             for peer in map(IPv4Address, unresolved):  # The pod would repeat its ARP request only after a second.
-                port.sendto(_arp_reply(peer, self._address, interface_names.mac_of(self._address)), (self._name, 0))
+                reply = _arp_reply(peer, self._address, interface_names.mac_of(self._address))
+                self._outside.sendto(bytes(_OFFLOAD_BYTES) + reply, (self._name, 0))
         spawn(self._announce_again())
 
     def replay(self) -> None:
@@ -89,14 +91,25 @@ class PodLink:
             while True:
                 frames.append(capture.recv(1 << 17))
         with suppress(OSError):
-            bridge = _packet_socket()
-            bridge.setsockopt(_SOL_PACKET, _PACKET_VNET_HDR, 1)
-            bridge.settimeout(0.1)
+            bridge = interface_names.bridge_of(self._segment)
             for frame in frames:
                 # Replace the source address, or the other hosts would learn that the frame's sender is on this host.
                 at = _OFFLOAD_BYTES + 6
-                bridge.sendto(frame[:at] + _UNUSED_MAC + frame[at + 6 :], (interface_names.bridge_of(self._segment), 0))
-        _close_soon(capture)
+                self._outside.sendto(frame[:at] + _UNUSED_MAC + frame[at + 6 :], (bridge, 0))
+        asyncio.get_running_loop().call_later(_CLOSE_SECONDS, capture.close)
+
+    @cached_property
+    def _outside(self) -> socket.socket:
+        """A socket that sends on the host's links. Like `_inside`, it stays open, since closing it would block."""
+        handle = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+        handle.setsockopt(_SOL_PACKET, _PACKET_VNET_HDR, 1)
+        handle.settimeout(0.1)
+        return handle
+
+    @cached_property
+    def _inside(self) -> socket.socket:
+        with in_network(self._network_fd):
+            return socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
 
     def _start_capture(self) -> socket.socket:
         """Return a socket that collects the pod's frames at the tunnel.
@@ -123,9 +136,7 @@ class PodLink:
         return capture
 
     def _send_gratuitous_arp(self) -> None:
-        with in_network(self._network_fd):
-            inside = _packet_socket()
-        inside.sendto(_arp_reply(self._address, self._address, b"\xff" * 6), (interface_names.POD_LINK, 0))
+        self._inside.sendto(_arp_reply(self._address, self._address, b"\xff" * 6), (interface_names.POD_LINK, 0))
 
     async def _announce_again(self) -> None:
         for seconds in _ANNOUNCE_AGAIN_SECONDS:
@@ -136,16 +147,6 @@ class PodLink:
     async def _nft(self, script: str) -> None:
         if await self._children.run(["nft", script], lambda: syscalls.setns(self._network_fd, syscalls.CLONE_NEWNET)):
             raise SojournError("nft failed inside the pod; the keeper's log has its message.")
-
-
-def _packet_socket() -> socket.socket:
-    _close_soon(handle := socket.socket(socket.AF_PACKET, socket.SOCK_RAW))
-    return handle
-
-
-def _close_soon(handle: socket.socket) -> None:
-    """Close a packet socket later, because closing it blocks for longer than a peer should wait."""
-    asyncio.get_running_loop().call_later(0.5, handle.close)
 
 
 def _arp_reply(sender: IPv4Address, target: IPv4Address, to: bytes) -> bytes:

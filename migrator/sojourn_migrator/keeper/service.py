@@ -48,6 +48,7 @@ class KeeperService:
         if task.config.spec.lease_seconds:
             self._lease = Lease(task.holds, lambda: bool(task.shepherd_pid), self._is_dumped)
         self._may_resume: asyncio.Task[bool] | None = None  # whether a restored copy has a lease; the answer is final
+        self._connections: set[asyncio.StreamWriter] = set()
         self._router = router = envelope.Router[object]()
         router.add(keeper.GetStatus, self._status)
         router.add(keeper.GetFeatures, lambda *_: asyncio.sleep(0, features.SUPPORTED))
@@ -92,10 +93,18 @@ class KeeperService:
 
     async def serve_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Serve one connection. When it closes, abandon the dump that was prepared through it."""
+        self._connections.add(writer)
         await unix.serve(self._router, writer, reader, writer, _MAX_CONCURRENT_REQUESTS, speaks=versions.KEEPER)
+        self._connections.discard(writer)
         self._task.meter.rest.last_for(0)
         if self._dump and self._dump.connection is writer:
             self._dump.abandon()
+
+    def hang_up(self) -> None:
+        """Tell the migrator that the keeper ends. The exit itself waits for the kernel to close other descriptors."""
+        for connection in self._connections:
+            with suppress(OSError):
+                connection.write_eof()
 
     async def _status(self, _: object, __: keeper.GetStatus) -> keeper.KeeperStatus:
         async with self._starting:  # Wait for a start, so that a migrator that died during it learns the outcome.
