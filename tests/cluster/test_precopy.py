@@ -200,12 +200,12 @@ def test_shared_memory_is_precopied_however_it_is_written(lab):
     name = f"sharer-{secrets.token_hex(4)}"
     job = lab.start("python3", "sharer.py", name, user="user1")
     lab.await_output(job, "ready")
-    lab.ask("h1", "migrate", job, "h2")
-    for host, options in (("h3", ["--audit"]), ("h1", []), ("h2", [])):
+    lab.ask("h1", "migrate", job, "h3", "--mode", "stop")
+    for host, options in (("h2", ["--audit"]), ("h1", []), ("h2", [])):
         move = lab.ask("h1", "migrate", job, host, "--mode", "pre-copy", *options)
-        assert move["bytes_sent"] - frozen_bytes(move) > 110 * MIB > 4 * frozen_bytes(move)
+        assert move["bytes_sent"] - frozen_bytes(move) > 170 * MIB > 6 * frozen_bytes(move)
         (pod,) = [pod for pod in lab.pods(host) if pod.name.startswith(job)]
-        assert pod.memory_use()[1] > 55 * MIB  # It still counts towards the task's limit.
+        assert pod.memory_use()[1] > 85 * MIB  # It still counts towards the task's limit.
     (lab.shared / f"{name}.stop").touch()
     lab.sh("h1", "sojourn", "wait", job)
     assert lab.logs_of(job) == "ready\nintact\n"

@@ -73,7 +73,7 @@ class Means(NamedTuple):
 
     lazy_pages: bool
     write_protection: bool
-    shared_precopy: bool
+    shared_objects: dict[int, str]  # the links of those that can be pre-copied, as in `memory.shared_objects`
 
 
 def measure(
@@ -90,8 +90,7 @@ def measure(
                 hashed += 0 if is_protected else present.size_bytes
     private = sum(end - start for _, (start, end) in pages)
     with ExitStack() as stack:
-        links = shared_objects.mapped_by(host_pids).links if means.shared_precopy else {}
-        for one in shared_objects.open_large(links).values():
+        for one in shared_objects.open_large(means.shared_objects).values():
             reader = partial(stack.enter_context(closing(one)).read_into)
             pages += [(reader, extent) for extent in one.present()]
         total = sum(end - start for _, (start, end) in pages)

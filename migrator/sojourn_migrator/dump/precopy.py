@@ -44,6 +44,11 @@ def can_write_protect() -> bool:
     return remote_syscalls.SUPPORTED and userfaultfd.supports_write_protect() and bool(layout.supported_categories())
 
 
+def precopies_unlinked_files(task: Task) -> bool:
+    """Return whether unlinked files of /dev/shm may become memfds, which would count towards a memory limit."""
+    return task.handle.has_own_image and not (task.spec.gpus or task.spec.memory_limit_bytes)
+
+
 def uses_write_protection(task: Task, settings: MovesSection) -> bool:
     """Return whether the task's writes are tracked by write protection. Otherwise they are found by hashes."""
     return settings.tracker == "auto" and can_write_protect() and task.handle.may_be_throttled and not task.status.holds
@@ -62,7 +67,7 @@ class PreCopy:
     def __init__(self, task: Task, dumper: Dumper, packer: Packer, send: Send, settings: MovesSection) -> None:
         self._task, self._dumper, self._packer, self._send, self._settings = task, dumper, packer, send, settings
         self._memory, self._speed, self._sent_bytes = MemorySender(), 1.0, 0
-        self._shared = SharedMemorySender()
+        self._shared = SharedMemorySender(with_files=precopies_unlinked_files(task))
         # Shared memory is pre-copied only if this is set. It tells the destination the names of new objects.
         self.announce_shared: Announce | None = None
         self._lazy_areas: dict[int, Ranges] = {}

@@ -17,7 +17,7 @@ _POPULATE_WRITE = 23
 # This matches the heap, Python's arenas and the data of libraries. A thread's stack is told by its guard area.
 _WRITABLE = re.compile(r"^(\w+)-(\w+) rw-p (?!.*\[stack\])", re.MULTILINE)
 _GUARD = re.compile(r"^\w+-(\w+) ---p ", re.MULTILINE)
-# The top byte of a page's entry in /proc/self/pagemap, if the page is present and anonymous, and no other process has it.
+# This is the top byte of an entry of /proc/self/pagemap, for an anonymous page that no other process has.
 _OWN_PAGES, _ENTRY_BYTES = re.compile(rb"\x81+"), 8
 
 

@@ -64,17 +64,17 @@ class Worker:
             raise OSError(number, os.strerror(number))
 
 
-def _hash(views: dict[int, memoryview], fd: int, table: int, count: int, seed: int) -> None:
+def _hash(views: dict[tuple[int, int], memoryview], fd: int, table: int, count: int, seed: int) -> None:
     """Replace the table of blocks by their digests. The mapping is kept, so that the freeze takes no page faults."""
     status, edges = os.fstat(fd), array("Q", os.pread(table, 16 * count, 0))
-    if len(view := views.get(status.st_ino, memoryview(b""))) < status.st_size:
-        view = views[status.st_ino] = memoryview(mmap.mmap(fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ))
+    if len(view := views.get(key := (status.st_dev, status.st_ino), memoryview(b""))) < status.st_size:
+        view = views[key] = memoryview(mmap.mmap(fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ))
     digests = [xxh3_64_intdigest(view[start:end], seed) for start, end in zip(edges[::2], edges[1::2], strict=True)]
     os.pwrite(table, array("Q", digests), 0)
 
 
 def _serve(migrator: socket.socket) -> None:
-    views: dict[int, memoryview] = {}
+    views: dict[tuple[int, int], memoryview] = {}
     while (message := socket.recv_fds(migrator, _REQUEST.size, 2))[0]:
         (first, second), fds, error = _REQUEST.unpack(message[0]), message[1], 0
         try:

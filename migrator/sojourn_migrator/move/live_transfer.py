@@ -15,10 +15,11 @@ from sojourn_migrator import failpoints
 from sojourn_migrator.dump import freeze_budget, measure, patch_file_images
 from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.dump.file_copies import FileCopier
-from sojourn_migrator.dump.precopy import PreCopy, uses_write_protection
+from sojourn_migrator.dump.precopy import PreCopy, precopies_unlinked_files, uses_write_protection
 from sojourn_migrator.home.direct_writes import DirectWriteSync
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import HELPER_TIMEOUT_SECONDS, UserHelper
+from sojourn_migrator.memory import shared_objects
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.messages.files import SharingProbe
 from sojourn_migrator.move.context import MoveContext
@@ -89,6 +90,12 @@ class LiveTransfer(Transfer):
         own_image = own_image or self._dumper.own_image()
         resources.obstacles += self._missing_features(features.needed_for(own_image))
         memory_bytes, disk_bytes = await self._dumper.sizes(resources)
+        self._precopies_shared = SHARED_MEMORY.name in self._capabilities.features & await task.handle.features()
+        shared = await asyncio.to_thread(self._find_shared_objects, resources) if self._precopies_shared else {}
+        for number, size in shared_objects.large_sizes(shared).items():
+            if number >= shared_objects.UNLINKED:  # On the destination, such a file will be memory.
+                memory_bytes += size
+                resources.deleted_bytes.pop(number - shared_objects.UNLINKED, None)
         offer = migration.Offer(
             move=self._info.move,
             spec=task.spec.with_default_submit_host(self._info.source),
@@ -108,8 +115,7 @@ class LiveTransfer(Transfer):
             lost_cpu_seconds=task.state.lost_cpu_seconds,
             figures=task.state.figures,
         )
-        self._precopies_shared = SHARED_MEMORY.name in self._capabilities.features & await task.handle.features()
-        measuring = spawn(self._measure(resources, memory_bytes))
+        measuring = spawn(self._measure(resources, memory_bytes, shared))
         # A failure to start the helper shows at its next use.
         starting = spawn(best_effort(self._dumper.start_helper(self._helper), SojournError))
         try:
@@ -198,9 +204,15 @@ class LiveTransfer(Transfer):
             await self._direct_writes.before_handover(self._info.move, self._home_sync)
         await self._task.handle.call(keeper.Commit())
 
-    async def _measure(self, resources: OpenResources, memory_bytes: int) -> measure.Measurements:
+    def _find_shared_objects(self, resources: OpenResources) -> dict[int, str]:
+        with_files = precopies_unlinked_files(self._task)
+        return shared_objects.mapped_by(resources.host_pids.values(), with_files=with_files).links
+
+    async def _measure(
+        self, resources: OpenResources, memory_bytes: int, shared: dict[int, str]
+    ) -> measure.Measurements:
         folders, protect = self._task.handle.private_folders(), uses_write_protection(self._task, self._settings)
-        means = measure.Means(self._dumper.lazy_pages, protect, self._precopies_shared)
+        means = measure.Means(self._dumper.lazy_pages, protect, shared)
         return await asyncio.to_thread(
             measure.measure, resources, folders, self._dumper.own_image(), memory_bytes, means
         )

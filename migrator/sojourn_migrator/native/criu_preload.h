@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/fiemap.h>
+#include <linux/ioctl.h>
 #include <linux/magic.h>
 #include <linux/perf_event.h>
 #include <linux/ptrace.h>
@@ -43,6 +45,7 @@ extern int is_tracing;
 void take_user_ids(void);
 int open_sysctl_as_root(int folder, const char *path, int flags);
 int copy_keeper_fd(int fd);
+int skips_object(int fd);
 int take_shared_memory(int images, const char *inode);
 
 #pragma GCC visibility pop

@@ -35,11 +35,12 @@ static const uint64_t *lazy_areas_of(int pagemap, size_t *count)
 
 /*
  * Report no pages in the hidden areas when CRIU asks PAGEMAP_SCAN which pages exist. Even a lazy dump lists every page
- * and splices it into a pipe, which would be most of a large task's freeze.
+ * and splices it into a pipe, which would be most of a large task's freeze. Likewise, report no extents in a
+ * deleted file that has been pre-copied.
  */
 int ioctl(int fd, unsigned long request, ...)
 {
-	static const unsigned PAGEMAP_SCAN = 0xc0606610;
+	static const unsigned PAGEMAP_SCAN = 0xc0606610, FIEMAP = _IOWR('f', 11, struct fiemap);
 	enum { START = 2, END, WALK_END, ANY_OF = 10 }; /* These are indexes of the words of struct pm_scan_arg. */
 	uint64_t *scan, end;
 	size_t low = 0, high, count;
@@ -49,6 +50,8 @@ int ioctl(int fd, unsigned long request, ...)
 	va_start(arguments, request);
 	scan = va_arg(arguments, uint64_t *);
 	va_end(arguments);
+	if ((unsigned)request == FIEMAP && skips_object(fd))
+		return ((struct fiemap *)scan)->fm_mapped_extents = 0;
 	if ((unsigned)request != PAGEMAP_SCAN || !scan[ANY_OF])
 		return syscall(SYS_ioctl, fd, request, scan);
 	const uint64_t *edges = lazy_areas_of(fd, &count);

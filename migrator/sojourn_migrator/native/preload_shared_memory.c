@@ -7,22 +7,26 @@
 static int latest_memfd = -1;
 
 /*
- * Report that an object has no data, if the migrator has named it in CRIU's working folder. CRIU then writes an empty
- * list of pages. The name is changed, as evidence for the keeper.
+ * Return whether a dump is to skip an object, because the migrator has named it in CRIU's working folder. The name is
+ * changed, as evidence for the keeper.
  */
-off64_t lseek64(int fd, off64_t offset, int whence)
+int skips_object(int fd)
 {
 	char asked[64], done[64];
 	struct stat status;
 
-	if (whence == SEEK_DATA && !offset && is_tracing && !getenv("SOJOURN_RESTORES") && !fstat(fd, &status)) {
-		snprintf(asked, sizeof(asked), "precopied-%ju-%ju", (uintmax_t)status.st_dev, (uintmax_t)status.st_ino);
-		snprintf(done, sizeof(done), "skipped-%ju", (uintmax_t)status.st_ino);
-		if (!rename(asked, done)) {
-			errno = ENXIO;
-			return -1;
-		}
-	}
+	if (!is_tracing || getenv("SOJOURN_RESTORES") || fstat(fd, &status))
+		return 0;
+	snprintf(asked, sizeof(asked), "precopied-%ju-%ju", (uintmax_t)status.st_dev, (uintmax_t)status.st_ino);
+	snprintf(done, sizeof(done), "skipped-%ju-%ju", (uintmax_t)status.st_dev, (uintmax_t)status.st_ino);
+	return !rename(asked, done);
+}
+
+/* Report that a skipped object has no data. CRIU then writes an empty list of pages. */
+off64_t lseek64(int fd, off64_t offset, int whence)
+{
+	if (whence == SEEK_DATA && !offset && skips_object(fd))
+		return errno = ENXIO, -1;
 	return syscall(SYS_lseek, fd, offset, whence);
 }
 

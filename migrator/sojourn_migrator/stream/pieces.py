@@ -12,7 +12,7 @@ from sojourn_migrator.storage import spool
 CHUNK_BYTES = MIB
 MAX_PIECES = 1024  # The limit for one chunk.
 MAX_DEPTH = 128
-# In a piece of memory, this plus an inode number stands for a shared memory object in place of a PID.
+# In a piece of memory, this plus the number of a shared memory object stands for that object in place of a PID.
 SHARED_OBJECT = 1 << 32
 # An area is a top-level folder of a pod. The stream may write only to these.
 AREAS = (spool.FOLDER, keeper.IMAGES, keeper.OWN_IMAGE_AREA, *keeper.AREAS)

@@ -4,11 +4,13 @@ Changes are found by hashes of the object itself. Write-protection belongs to on
 call, or a child that is forked, stores a byte and exits between two rounds.
 """
 
+import os
 import secrets
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from xxhash import xxh3_64_intdigest
@@ -35,8 +37,10 @@ class _Tracked:
 class SharedMemorySender:
     """Keeps the destination's copies equal to the tracked objects, by sending the blocks that differ."""
 
-    def __init__(self) -> None:
-        self._objects: dict[int, _Tracked] = {}  # by inode number
+    def __init__(self, *, with_files: bool) -> None:
+        """`with_files` says whether unlinked files of /dev/shm count as objects."""
+        self._mapped_by = partial(shared_objects.mapped_by, with_files=with_files)
+        self._objects: dict[int, _Tracked] = {}  # by number
         self._cleared: list[Piece] = []
         self._workers: list[Worker] = []
         self._seed, self._buffer = secrets.randbits(64), bytearray(CHUNK_BYTES)
@@ -55,35 +59,35 @@ class SharedMemorySender:
 
     def track(self, host_pids: Iterable[int]) -> dict[int, bytes]:
         """Track the large objects that these processes have mapped, and no others. Return the names of the new ones."""
-        links = shared_objects.mapped_by(host_pids).links
+        links = self._mapped_by(host_pids).links
         with self._lock:
             self._check_open()
-            for inode in self._objects.keys() - links.keys():
-                self._objects.pop(inode).source.close()
-                self._cleared.append(Cleared(SHARED_OBJECT + inode, *EVERYWHERE))
+            for number in self._objects.keys() - links.keys():
+                self._objects.pop(number).source.close()
+                self._cleared.append(Cleared(SHARED_OBJECT + number, *EVERYWHERE))
                 self._end_workers()  # Their mappings would keep the object's memory allocated.
-            others = {inode: link for inode, link in links.items() if inode not in self._objects}
+            others = {number: link for number, link in links.items() if number not in self._objects}
             new = shared_objects.open_large(others, shared_objects.MAX_OBJECTS - len(self._objects))
-            self._objects |= {inode: _Tracked(source) for inode, source in new.items()}
-        return {inode: source.name for inode, source in new.items()}
+            self._objects |= {number: _Tracked(source) for number, source in new.items()}
+        return {number: source.name for number, source in new.items()}
 
     def hide_from_criu(self, images: Path) -> None:
         """Have the coming dump skip the content of the tracked objects. native/preload_shared_memory.c does that."""
-        for inode in self._objects:
-            (images / f"{keeper.PRECOPIED_PREFIX}{shared_objects.device()}-{inode}").touch()
+        for status in (os.fstat(one.source.fd) for one in self._objects.values()):
+            (images / f"{keeper.PRECOPIED_PREFIX}{status.st_dev}-{status.st_ino}").touch()
 
     def may_hold_code(self, host_pids: Iterable[int]) -> bool:
         """Return whether a tracked object is executable. CRIU may put instructions there for a moment."""
-        return bool(self._objects and self._objects.keys() & shared_objects.mapped_by(host_pids).executable)
+        return bool(self._objects and self._objects.keys() & self._mapped_by(host_pids).executable)
 
     def scan(self) -> None:
         """Find the blocks that differ from the destination's."""
         with self._lock:
             self._check_open()
-            for inode, one in self._objects.items():
+            for number, one in self._objects.items():
                 present, sent = one.source.present(), one.sent
                 self._cleared += [
-                    Cleared(SHARED_OBJECT + inode, low, high - low) for low, high in one.present - present
+                    Cleared(SHARED_OBJECT + number, low, high - low) for low, high in one.present - present
                 ]
                 blocks = list(split_aligned(present, BLOCK_BYTES))
                 digests = self._digests(one.source, [block for block in blocks if block in sent])
@@ -94,24 +98,24 @@ class SharedMemorySender:
         """Yield the changes that the last scan found."""
         cleared, self._cleared = self._cleared, []
         yield from no_payload(cleared)
-        for inode, one in list(self._objects.items()):
+        for number, one in list(self._objects.items()):
             for batch in remote_read.batches(split_aligned(one.dirty, CHUNK_BYTES), CHUNK_BYTES):
                 self._read(one, batch)
                 blocks = list(split_aligned(batch, BLOCK_BYTES))
                 one.sent.update(zip(blocks, self._hash_buffer(blocks, self._seed), strict=True))
-                yield without_zeros(SHARED_OBJECT + inode, batch, self._buffer)
+                yield without_zeros(SHARED_OBJECT + number, batch, self._buffer)
             one.dirty = Ranges()
 
     def audit(self) -> Chunks:
         """Yield a digest of all of each object, for the destination to compare. This uses no earlier digest."""
-        for inode, one in list(self._objects.items()):
+        for number, one in list(self._objects.items()):
             with self._lock:
                 self._check_open()
                 present = one.source.present()
             for batch in remote_read.batches(split_aligned(present, CHUNK_BYTES), CHUNK_BYTES):
                 self._read(one, batch)
                 pairs = zip(batch, self._hash_buffer(batch, 0), strict=True)
-                yield from no_payload(Digest(SHARED_OBJECT + inode, low, high - low, it) for (low, high), it in pairs)
+                yield from no_payload(Digest(SHARED_OBJECT + number, low, high - low, it) for (low, high), it in pairs)
 
     def close(self) -> None:
         with self._lock:

@@ -8,7 +8,9 @@ import mmap
 import os
 import random
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 MIB = 1 << 20
 dice = random.Random(1)
@@ -16,7 +18,12 @@ dice = random.Random(1)
 
 class Shared:
     def __init__(self, size, name=None, flags=0):
-        self.fd, self.expected = os.memfd_create(name, flags) if name else -1, bytearray(dice.randbytes(size))
+        self.fd, self.expected = -1, bytearray(dice.randbytes(size))
+        if name == "unlinked":  # This is how `multiprocessing` makes an array.
+            self.fd, path = tempfile.mkstemp(dir="/dev/shm")
+            os.unlink(path)
+        elif name:
+            self.fd = os.memfd_create(name, flags)
         if name:
             os.ftruncate(self.fd, size)
         self.memory = mmap.mmap(self.fd, size)
@@ -55,15 +62,26 @@ class Shared:
 anonymous, sealed, elastic = Shared(48 * MIB), Shared(6 * MIB, "sealed", os.MFD_ALLOW_SEALING), Shared(6 * MIB, "a b")
 fcntl.fcntl(sealed.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
 passing, facts, right = Shared(3 * MIB), (sealed.facts(), elastic.facts()), True
+unlinked, linkable = Shared(32 * MIB, "unlinked"), os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR)
+os.write(linkable, b"text")
 print("ready", flush=True)
 while not os.path.exists(f"{sys.argv[1]}.stop"):
-    dice.choice((anonymous, sealed, elastic, passing)).change()
+    dice.choice((anonymous, sealed, elastic, passing, unlinked)).change()
     if not dice.randrange(20):
-        elastic.resize()
+        dice.choice((elastic, unlinked)).resize()
     if not dice.randrange(100):
         right &= passing.memory[:] == passing.expected
         passing = Shared(3 * MIB)
     time.sleep(0.005)
-right &= all(one.memory[:] == one.expected for one in (anonymous, sealed, elastic, passing))
+right &= all(one.memory[:] == one.expected for one in (anonymous, sealed, elastic, passing, unlinked))
 right &= facts == (sealed.facts(), elastic.facts()) and os.fstat(elastic.fd).st_size == len(elastic.expected)
+status = os.fstat(unlinked.fd)
+right &= (status.st_size, status.st_uid, status.st_mode, status.st_nlink) == (
+    len(unlinked.expected),
+    os.getuid(),
+    0o100600,
+    0,
+)
+os.link(str(linkable), "/dev/shm/named", src_dir_fd=os.open("/proc/self/fd", os.O_RDONLY))
+right &= Path("/dev/shm/named").read_bytes() == b"text"
 print("intact" if right else "damaged")

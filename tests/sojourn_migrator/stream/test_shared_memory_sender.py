@@ -24,7 +24,7 @@ class Copy:
         self.fd, self.arrived, self.cgroup = os.memfd_create("original"), os.memfd_create("arrived"), cgroup
         os.write(self.fd, random.Random(1).randbytes(SIZE))
         self.memory, self.inode = mmap.mmap(self.fd, SIZE), os.fstat(self.fd).st_ino
-        self.sender, self.store = SharedMemorySender(), LazyPageStore(folder, inf)
+        self.sender, self.store = SharedMemorySender(with_files=False), LazyPageStore(folder, inf)
         assert self.sender.track([os.getpid()])[self.inode] == b"original"
         self.store.add_shared_object(self.inode, self.arrived, cgroup)
 

@@ -1,9 +1,7 @@
 """Restores an O_TMPFILE file in the task's own folders as such a file, so that it can still be given a name.
 
 CRIU creates the file under a name and unlinks it, and the kernel never links such a file again. The destination's
-keeper therefore creates the file beforehand from CRIU's ghost image, and leaves two symbolic links among the images.
-`handed-ID` holds the keeper's descriptor number, which native/preload_open_files.c hands to CRIU. `unnamed-ID` leads to
-the file, for descriptors that have opened it anew.
+keeper therefore creates the file beforehand from CRIU's ghost image.
 
 The kernel does not show whether O_EXCL has ruled out a name, so that is not restored. Files in other folders are left
 to CRIU, because the destination rejects a copy that has an unchecked file of the host's open.
@@ -11,26 +9,19 @@ to CRIU, because the destination rejects a copy that has an unchecked file of th
 
 import os
 import socket
-import stat
-import struct
 from contextlib import ExitStack, suppress
-from pathlib import Path
+from functools import partial
 from typing import Any, BinaryIO
 
 from sojourn.model.record import Record
 from sojourn.text import GIB
-from sojourn_migrator.criu.image_names import REMAPS_FORMAT, REMAPS_IMAGE
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.supplements import criu_images
+from sojourn_migrator.supplements import criu_images, ghost_files
 from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 # One message can pass this many descriptors to the keeper, and its child has time to copy this many bytes. CRIU
 # restores the remaining files.
 MAX_FILES, MAX_BYTES = 250, GIB
-# native/preload_open_files.c makes CRIU read this image in place of its own, as with `criu_images.AMENDED`.
-_AMENDED_REMAPS = "remaps-amended"
-_CONTENT_FORMAT = "images.ghost_file_pb2"
-_LENGTH = struct.Struct("<I")
 
 
 class UnnamedFile(Record, frozen=True):
@@ -56,7 +47,7 @@ class UnnamedFiles(Supplement[list[UnnamedFile]]):
 
     def patch(self, task: StoppedTask, saved: list[UnnamedFile]) -> None:
         """List the files to create. Their folders are recorded now, because the migrator may change CRIU's paths."""
-        contents, found = _content_ids(task), {}
+        contents, found = ghost_files.ghost_ids(task), {}
         for file in criu_images.read_files(task):
             is_own = task.spec.is_own(os.fsencode(file.reg.name))
             if file.id in contents and is_own and _is_unnamed(file.reg.flags):
@@ -64,7 +55,8 @@ class UnnamedFiles(Supplement[list[UnnamedFile]]):
                 found[ghost_id] = UnnamedFile(ghost_id, os.path.dirname(file.reg.name), file.reg.flags)
         budget_bytes = MAX_BYTES
         for unnamed in found.values():
-            if len(saved) < MAX_FILES and (size := _content_image(task, unnamed).stat().st_size) <= budget_bytes:
+            size = ghost_files.image_of(task, unnamed.id).stat().st_size
+            if len(saved) < MAX_FILES and size <= budget_bytes:
                 saved.append(unnamed)
                 budget_bytes -= size
 
@@ -73,31 +65,18 @@ class UnnamedFiles(Supplement[list[UnnamedFile]]):
         return False
 
     async def before_restore(self, task: StoppedTask, saved: list[UnnamedFile]) -> None:
-        if not saved or not (created := await self._create_all(task, saved)):
-            return
-        for number, fd in created.items():
-            (task.images / f"handed-{number}").symlink_to(str(fd))
-            # The keeper is PID 1 of the pod.
-            (task.images / f"unnamed-{number}").symlink_to(f"/proc/1/fd/{fd}")
-        ghost_ids = {file: number for file, number in _content_ids(task).items() if number in created}
-        with criu_images.edited_files(task, criu_images.AMENDED) as files:
-            for file in (file for file in files if file.id in ghost_ids):
-                kind = "handed" if _is_unnamed(file.reg.flags) else "unnamed"
-                file.reg.name = f"/proc/1/cwd/{task.images}/{kind}-{ghost_ids[file.id]}"
-                file.reg.flags &= ~os.O_NOFOLLOW
-        remap_entry = task.criu.module(REMAPS_FORMAT).remap_file_path_entry
-        with criu_images.edited_entries(task, REMAPS_IMAGE, remap_entry, _AMENDED_REMAPS) as remaps:
-            remaps[:] = [remap for remap in remaps if remap.orig_id not in ghost_ids]
+        if saved and (created := await self._create_all(task, saved)):
+            ghost_files.replace(task, created, _is_unnamed)
 
     async def restore(self, task: StoppedTask, saved: list[UnnamedFile]) -> None:
         self._keeper_fds.close()
 
     async def _create_all(self, task: StoppedTask, saved: list[UnnamedFile]) -> dict[int, int]:
         """Create the files, and return the keeper's descriptors by id. Skip a file that the user cannot create here."""
-        formats = task.criu.module(_CONTENT_FORMAT)
+        formats = task.criu.module(ghost_files.CONTENT_FORMAT)
 
         def make() -> list[int]:
-            contents = [_content_image(task, file).open("rb", buffering=0) for file in saved]
+            contents = [ghost_files.image_of(task, file.id).open("rb", buffering=0) for file in saved]
             syscalls.become_user(task.spec.user)
             fds = {}
             for file, content in zip(saved, contents, strict=True):
@@ -120,29 +99,9 @@ def _is_unnamed(flags: int) -> bool:
     return flags & os.O_TMPFILE == os.O_TMPFILE
 
 
-def _content_image(task: StoppedTask, file: UnnamedFile) -> Path:
-    return task.images / f"ghost-file-{file.id:x}.img"
-
-
-def _content_ids(task: StoppedTask) -> dict[int, int]:
-    """Return the id of the ghost image of each open file that has no name, by the id of the open file."""
-    formats, has_remaps = task.criu.module(REMAPS_FORMAT), (task.images / REMAPS_IMAGE).exists()
-    remaps = criu_images.read_entries(task, REMAPS_IMAGE, formats.remap_file_path_entry) if has_remaps else []
-    return {remap.orig_id: remap.remap_id for remap in remaps if remap.remap_type == formats.GHOST}
-
-
 def _create(file: UnnamedFile, content: BinaryIO, formats: Any) -> int:
-    """Create a file from its ghost image, and return its descriptor.
-
-    The image has a record about the file. Then come either all of its bytes, or its extents, each after a record.
-    """
-
-    def record() -> bytes:
-        length = content.read(_LENGTH.size)
-        return content.read(*_LENGTH.unpack(length)) if length else b""
-
-    content.seek(8)  # Skip the magic numbers.
-    header = formats.ghost_file_entry.FromString(record())
+    """Create a file from its ghost image, and return its descriptor."""
+    header = ghost_files.read_header(content, formats)
     fd = os.open(file.folder, file.flags, 0o600)
     try:
         os.fchmod(fd, 0o600)
@@ -150,15 +109,14 @@ def _create(file: UnnamedFile, content: BinaryIO, formats: Any) -> int:
         with open(f"/proc/self/fd/{fd}", "wb", buffering=0) as plain:
             if header.chunks:
                 plain.truncate(header.size)
-                for extent in map(formats.ghost_chunk_entry.FromString, iter(record, b"")):
+                for extent in map(
+                    formats.ghost_chunk_entry.FromString, iter(partial(ghost_files.read_record, content), b"")
+                ):
                     plain.seek(extent.off)
                     _copy(content, plain, extent.len)
             else:
                 _copy(content, plain, os.fstat(content.fileno()).st_size - content.tell())
-        os.fchown(fd, header.uid, header.gid)
-        os.fchmod(fd, stat.S_IMODE(header.mode))
-        accessed, modified = (time.tv_sec * 10**9 + time.tv_usec * 1000 for time in (header.atim, header.mtim))
-        os.utime(fd, ns=(accessed, modified))
+        ghost_files.set_attributes(fd, header)
     except OSError:
         os.close(fd)
         raise
