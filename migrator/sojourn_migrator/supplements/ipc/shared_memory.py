@@ -57,7 +57,7 @@ class SharedMemory(Supplement[list[Skipped]]):
                 (task.images / name).unlink()
 
     async def before_restore(self, task: StoppedTask, saved: list[Skipped]) -> None:
-        files = {}
+        files: dict[int, int] = {}
         for one in saved:
             if (fd := self._memfds.get(one.number)) is None:
                 raise OSError(errno.ENOENT, "an object has not arrived")
