@@ -7,7 +7,7 @@ BENCHMARKS = ("freeze", "balance", "footprint", "answers", "check", "native", "s
 BENCHMARKS += ("checkpoint", "aftermath", "programs", "wander", "courtesy", "admission", "failover", "scale", "churn")
 BENCHMARKS += ("costs", "planning", "workstations", "opportunity", "archives", "backfilling", "owners", "office")
 BENCHMARKS += ("packets", "startup", "interrupting", "release", "own_folders", "home_files", "increments", "restart")
-BENCHMARKS += ("batch_queue", "accounting", "starts", "shapes", "drain", "idle", "density")
+BENCHMARKS += ("batch_queue", "accounting", "starts", "shapes", "predictions", "drain", "idle", "density")
 
 
 def main() -> int:
