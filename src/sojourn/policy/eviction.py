@@ -187,7 +187,9 @@ def _move(state: ProjectedState, task: TaskView, destination: str, cause: str) -
     """Plan the move, or let the task wait for its turn if the hosts or their link are busy with other moves."""
     if state.has_eviction_slot(task, destination):
         state.move(task, destination, f"Moving {task.id} from {task.host} to {destination}: {cause}.")
-    state.plan.evictions[task.id] = f"It is to move to {destination}, as {cause}."
+        state.plan.evictions[task.id] = f"It is to move to {destination}, as {cause}."
+    else:  # Its host is chosen when its turn comes.
+        state.plan.evictions[task.id] = f"It is to move after some other tasks, as {cause}."
 
 
 def _suspend(state: ProjectedState, task: TaskView, cause: str) -> None:

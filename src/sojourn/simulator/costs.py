@@ -20,11 +20,11 @@ class LinearCost(Record, frozen=True):
 class Costs(Record, frozen=True):
     """Lists what each step of a start or a move costs. All costs but the freeze and the pause are CPU time."""
 
-    submit_seconds: float = 0.11  # for each job, on its home: the command, its migrator and the balancer
-    start_seconds: float = 0.19  # for each task, on its host
-    source: LinearCost = LinearCost(0.23, 0.0017)
-    destination: LinearCost = LinearCost(0.39, 0.002)
-    freeze: LinearCost = LinearCost(0.11, 0.00015)
+    submit_seconds: float = 0.13  # for each job, on its home: the command, its migrator and the balancer
+    start_seconds: float = 0.15  # for each task, on its host
+    source: LinearCost = LinearCost(0.26, 0.0019)
+    destination: LinearCost = LinearCost(0.3, 0.0022)
+    freeze: LinearCost = LinearCost(0.1, 0.0002)
     pause_seconds: float = 0.18  # what a batch job loses by each pause, and again when it goes on
 
     def move_seconds(self, size_bytes: int) -> float:
