@@ -10,6 +10,7 @@ from benchmarks.harness import Result, a_testbed
 from benchmarks.programs import JAVA, PROGRAMS
 from benchmarks.release import PRESENT, RELEASED, both_versions
 from benchmarks.ways import STOPWATCH, Way, by_sojourn, by_tar, pause_of
+from sojourn.config.paths import PODS_FOLDER
 from tests.cluster.lab import Lab
 
 RUNS = 5
@@ -59,6 +60,8 @@ def _results(name: str, beside: str, target: float, rounds: list[tuple[float, fl
 
 
 def prepare(lab: Lab) -> None:
+    for host in ("h1", "h2"):  # A testbed's disk is too small for two copies of an unlinked file.
+        lab.sh(host, "mount", "-t", "tmpfs", "-o", "size=8G,mode=700", "pods", str(PODS_FOLDER))
     lab.compile(STOPWATCH)
     subprocess.run(["cc", "-O2", "-fsanitize=address", "-o", lab.shared / "sanitized", STOPWATCH], check=True)
     for way in (by_sojourn, by_tar):  # CRIU's first run on a host probes the kernel

@@ -196,9 +196,10 @@ class Dumper:
         deadline, frozen_seconds = time.monotonic() + _SETTLE_SECONDS, 0.0
         for _ in range(_MAX_TRIES):
             await self._await_walkers(deadline)
-            self.budget.start(time.monotonic() + quiet_seconds)
-            if not await task.handle.features() >= features.SUPPORTED:
-                await older_keeper.check_and_hold(task.handle, self._inspect)
+            if await task.handle.features() >= features.SUPPORTED:
+                self.budget.start(time.monotonic() + quiet_seconds)
+            else:
+                await older_keeper.check_and_hold(task.handle, self._inspect, self.budget.start)
             alongside = asyncio.ensure_future(meanwhile())
             # If the dump fails first, nobody awaits this future, and asyncio would log its exception.
             alongside.add_done_callback(lambda done: done.cancelled() or done.exception())

@@ -24,18 +24,24 @@ _FREEZING_SECONDS = 1.0  # A process that does not freeze in this time is stuck 
 _GUARD = f'timeout {keeper.KEEPALIVE_SECONDS:g} head -n1 >/dev/null; echo 0 >"$1/cgroup.freeze"'
 
 
-async def check_and_hold(handle: TaskHandle, inspect: Callable[[], Awaitable[OpenResources]]) -> None:
+async def check_and_hold(
+    handle: TaskHandle,
+    inspect: Callable[[], Awaitable[OpenResources]],
+    on_freeze: Callable[[float], None] = lambda _: None,
+) -> None:
     """Raise the obstacles that `inspect` finds. If there are none, keep the task frozen until CRIU has stopped it."""
     if obstacles := (await inspect()).obstacles:  # A task that can be refused while it runs is not frozen at all.
         raise Refusal(obstacles)
     await handle.call(keeper.Throttle(1.0))  # Otherwise the keeper's throttling would thaw the task.
     if await _has_holds(handle):
+        on_freeze(time.monotonic())
         return
     command = "sh", "-c", _GUARD, "sh", handle.cgroup.folder()
     guard = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, start_new_session=True)
     try:
         handle.keeper_cgroup.write("cgroup.procs", guard.pid)
         handle.cgroup.write("cgroup.freeze", 1)
+        on_freeze(time.monotonic())
         deadline = time.monotonic() + _FREEZING_SECONDS
         while not stat_value(handle.cgroup.read("cgroup.events"), "frozen") and time.monotonic() < deadline:
             await asyncio.sleep(0.001)

@@ -45,8 +45,8 @@ def can_write_protect() -> bool:
 
 
 def precopies_unlinked_files(task: Task) -> bool:
-    """Return whether unlinked files of /dev/shm may become memfds, which would count towards a memory limit."""
-    return task.handle.has_own_image and not (task.spec.gpus or task.spec.memory_limit_bytes)
+    """Return whether unlinked files of /dev/shm are on the task's image, and so can be pre-copied into memfds."""
+    return task.handle.has_own_image and not task.spec.gpus
 
 
 def uses_write_protection(task: Task, settings: MovesSection) -> bool:
@@ -122,6 +122,7 @@ class PreCopy:
         """Send one more round, because the task has run on since the last one."""
         await self._scan()
         await self._round(files=True)
+        await self._scan()
 
     async def dump(self, on_stop: Callable[[], None] = lambda: None) -> tuple[OpenResources, keeper.RuntimeState]:
         """Dump the task, and send its changed pages meanwhile. That leaves only the pages that CRIU itself touches."""

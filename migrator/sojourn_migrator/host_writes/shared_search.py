@@ -21,6 +21,7 @@ from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.keeper import WatchEntries
 
 _KEEP_SECONDS = 600.0  # A search is kept up to date for this long after its last task has left.
+_PRUNE_EVERY = 1000  # The folders that have gone are forgotten whenever so many new ones have been marked.
 
 
 class SharedSearch(FolderSearch):
@@ -33,6 +34,7 @@ class SharedSearch(FolderSearch):
         self._unsearched, self._points = mounts, points
         self._count = 0  # Each finding has a number, so that a keeper is told of it only once.
         self._found: dict[bytes, tuple[int, int]] = {}  # the number and the levels of each writable entry
+        self._prune_at = 2 * _PRUNE_EVERY
         self._incomplete: dict[bytes, int] = {}
         self._events, self._lock, self._has_events = select.epoll(), asyncio.Lock(), asyncio.Event()
         self._following = spawn(self._follow())
@@ -81,6 +83,10 @@ class SharedSearch(FolderSearch):
         for entry in changed:
             self._found.pop(entry.path, None)
             self._search(entry, points)
+        self._found = {path: found for path, found in self._found.items() if os.path.lexists(path)}
+        if len(self._folders) > self._prune_at:  # No event reports a removal.
+            self._folders = {key: one for key, one in self._folders.items() if self._key(one.path, key[0]) == key}
+            self._prune_at = len(self._folders) + _PRUNE_EVERY
 
     def _on_writable(self, entry: Entry, status: os.stat_result) -> bool:
         self._count += 1

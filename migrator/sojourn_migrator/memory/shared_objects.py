@@ -88,9 +88,15 @@ def large_sizes(links: dict[int, str], limit: int = MAX_OBJECTS) -> dict[int, in
     for number, link in links.items():
         with suppress(OSError), syscalls.closing_fd(_find(number, link)) as handle:
             status = os.fstat(handle)
-            if status.st_blocks * 512 >= MIN_BYTES and (number < UNLINKED or status.st_size >= _MIN_FILE_BYTES):
+            if status.st_blocks * 512 >= MIN_BYTES and (number < UNLINKED or _is_worth_holding(handle, status)):
                 sizes[number] = status.st_blocks * 512
     return {number: sizes[number] for number in sorted(sizes, key=sizes.__getitem__, reverse=True)[:limit]}
+
+
+def _is_worth_holding(handle: int, status: os.stat_result) -> bool:
+    """A file that the task drops keeps its room until the next round, so there must be room for another beside it."""
+    room = os.fstatvfs(handle)
+    return _MIN_FILE_BYTES <= status.st_size <= room.f_bavail * room.f_frsize
 
 
 def open_large(links: dict[int, str], limit: int = MAX_OBJECTS) -> dict[int, SharedObject]:

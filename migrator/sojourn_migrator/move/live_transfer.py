@@ -90,7 +90,9 @@ class LiveTransfer(Transfer):
         own_image = own_image or self._dumper.own_image()
         resources.obstacles += self._missing_features(features.needed_for(own_image))
         memory_bytes, disk_bytes = await self._dumper.sizes(resources)
-        self._precopies_shared = SHARED_MEMORY.name in self._capabilities.features & await task.handle.features()
+        # Pre-copy keeps an object allocated for a moment after the task has freed it, which could exceed a limit.
+        both_features = self._capabilities.features & await task.handle.features()
+        self._precopies_shared = SHARED_MEMORY.name in both_features and not task.spec.memory_limit_bytes
         shared = await asyncio.to_thread(self._find_shared_objects, resources) if self._precopies_shared else {}
         for number, size in shared_objects.large_sizes(shared).items():
             if number >= shared_objects.UNLINKED:  # On the destination, such a file will be memory.

@@ -5,6 +5,7 @@ import errno
 import os
 import stat
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -116,11 +117,13 @@ class SourceFiles:
         """Flush the files that the running task writes, so that the freeze flushes only those written since."""
         if _is_watching(resources):
             return
-        paths = tuple(
-            {file.path for file in resources.files if file.access is Access.WRITE} - self._unbuffered(resources)
-        )
-        for first in range(0, len(paths), _FLUSHED_AT_ONCE):
-            await self._helper.call(user_helper.FlushFiles(paths[first : first + _FLUSHED_AT_ONCE]))
+        unbuffered = self._unbuffered(resources)
+        written = ((file.path, link) for file, link in resources.proc_links if file.access is Access.WRITE)
+        links = list({path: link for path, link in written if path not in unbuffered}.items())
+        for first in range(0, len(links), _FLUSHED_AT_ONCE):
+            # On NFS, a file that the helper has open cannot be removed at once, and nor can its folder.
+            paths = await asyncio.to_thread(_still_open, links[first : first + _FLUSHED_AT_ONCE])
+            await self._helper.call(user_helper.FlushFiles(paths))
 
     def _unbuffered(self, resources: OpenResources) -> frozenset[bytes]:
         """Return the served files that are not mapped. A write to such a file reaches the home at once."""
@@ -154,6 +157,15 @@ class SourceFiles:
         if self._is_served(file):
             return Sharing.BY_INODE
         return self._probe.results[_folder(file)] if _must_be_shared(file, resources) else Sharing.UNTESTED
+
+
+def _still_open(links: list[tuple[bytes, str]]) -> tuple[bytes, ...]:
+    """Return the paths to which their links in /proc still lead."""
+    paths = []
+    for path, link in links:
+        with suppress(OSError):
+            paths += [path] if os.readlink(os.fsencode(link)) == path else []
+    return tuple(paths)
 
 
 def _is_watching(resources: OpenResources) -> bool:

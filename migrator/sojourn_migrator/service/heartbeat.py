@@ -72,11 +72,8 @@ class HeartbeatSender:
 
     async def _report(self) -> None:
         unreported, hosts_files = self._tasks.unreported_ends, self._tasks.environment.hosts_files
-        live, complete_due, self._complete_due = (
-            self._tasks.awake(),
-            self._complete_due,
-            0.0,
-        )  # It stays 0 on a failure.
+        live, complete_due = self._tasks.awake(), self._complete_due
+        self._complete_due = 0.0  # It stays 0 on a failure.
         if has_all := len(self._tasks.unended) - len(live) <= _MAX_RESTING or time.monotonic() >= complete_due:
             live, complete_due = list(self._tasks.unended.values()), time.monotonic() + _COMPLETE_SECONDS
         # If a task's keeper has just gone, its outcome is known in a moment. It is neither running nor missing.
@@ -122,7 +119,8 @@ class HeartbeatSender:
             hosts_files.update(names)
         for task_id, epoch in reply.superseded:
             self._tasks.supersede(task_id, epoch)
-        self._complete_due = complete_due
+        if reply.dependants is not None:  # The balancer of 0.1.0 lets no claim expire while heartbeats are incomplete.
+            self._complete_due = complete_due
         if reply.term > self._term:  # This is a new balancer, which may have lost its store.
             self._term, self._complete_due = reply.term, 0.0
             unreported |= {one: task for one, task in self._tasks.admitted.items() if task.state.ended_at is not None}

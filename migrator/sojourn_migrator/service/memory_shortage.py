@@ -56,12 +56,22 @@ class MemoryShortage:
     async def run(self) -> None:
         spawn(self._follow_oomd())
         while True:
-            self._check(memory := self._meter.measure(), time.monotonic())
-            self._idle_watch.look(wake_all=self._is_short or memory.is_low != self._is_low)
-            self._is_low = memory.is_low
-            is_standing_in = any(task.is_resting for task in self._tasks.unended.values())
-            seconds = max(_SHORTEST_SECONDS, memory.fill_seconds) if is_standing_in else _ROUND_SECONDS
+            try:
+                seconds = self._round()
+            except Exception:  # Only these rounds wake a task that runs again, so its keeper must take over.
+                log.exception("The host's memory could not be checked.")
+                for task in self._tasks.active():
+                    task.wake()
+                seconds = _ROUND_SECONDS
             await asyncio.sleep(min(seconds, _ROUND_SECONDS))
+
+    def _round(self) -> float:
+        """Check the memory and the resting tasks, and return how long the next round may wait."""
+        self._check(memory := self._meter.measure(), time.monotonic())
+        self._idle_watch.look(wake_all=self._is_short or memory.is_low != self._is_low)
+        self._is_low = memory.is_low
+        has_resting = any(task.is_resting for task in self._tasks.unended.values())
+        return max(_SHORTEST_SECONDS, memory.fill_seconds) if has_resting else _ROUND_SECONDS
 
     async def _follow_oomd(self) -> None:
         while True:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError
@@ -64,12 +64,17 @@ class UndoOrders:
     async def run(self) -> None:
         """Tell the balancer of each task that writes in a system folder, since no server sees such a change."""
         reported = WeakSet[Task]()
+        clean_rests = WeakKeyDictionary[Task, float]()  # `woken_at` of each resting task that has written nothing
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            for task in self._context.tasks.awake():
-                if task.spec.undo and task.handle.has_keeper and not task.frozen and task not in reported:
+            for task in [one for one in self._context.tasks.unended.values() if one.spec.undo and one not in reported]:
+                woken_at, was_resting = task.woken_at, task.is_resting
+                if task.handle.has_keeper and not task.frozen and clean_rests.get(task) != woken_at:
                     with suppress(SojournError):
-                        reported.update([task] if await self._report_host_writes(task) else [])
+                        if await self._report_host_writes(task):
+                            reported.add(task)
+                        elif was_resting:
+                            clean_rests[task] = woken_at
 
     async def _report_host_writes(self, task: Task) -> bool:
         assert task.spec.home is not None

@@ -1,9 +1,10 @@
 """Passes the findings of the host's search of system folders on to one task's keeper."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from sojourn.background import best_effort, spawn
-from sojourn.errors import SojournError
+from sojourn.errors import SojournError, UnhandledRequest
 from sojourn.model.record import User
 from sojourn_migrator.host_writes.shared_search import SharedSearch, SharedSearches
 from sojourn_migrator.messages.file_view import FileView
@@ -34,7 +35,8 @@ class SearchFeed:
         if self._search:
             findings, number = await self._search.findings_after(self._told)
             if findings.entries or findings.incomplete_points:
-                await self._call(findings)
+                with suppress(UnhandledRequest):  # An older keeper makes its own search.
+                    await self._call(findings)
             self._told = max(self._told, number)
 
     def end(self) -> None:

@@ -321,7 +321,8 @@ class BalancerService:
             self._access.record_move(move)
             self._restarts.record_move(move)
         if moves:
-            self._registry.timing = learning.learn(self._registry.timing, moves)
+            under_way = sum(task.destination is not None for task in heartbeat.tasks)
+            self._registry.timing = learning.learn(self._registry.timing, moves, under_way)
         rules = self._reloader.config.host_settings(host)
         names, due_seconds = self._segments.updates_for(heartbeat), self._executor.plan.signals_due.get(host)
         silent_hosts, (void, stale) = self._silent_hosts, fenced_copies(self._registry.tasks, heartbeat)

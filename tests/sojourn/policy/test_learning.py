@@ -1,6 +1,7 @@
 """What the balancer learns from moves and from samples."""
 
 import pytest
+from msgspec.structs import replace
 
 from sojourn.balancer.state.observations import HostTracker
 from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
@@ -55,3 +56,10 @@ def test_a_steady_load_is_no_activity(loads):
 
 def test_the_work_of_starting_tasks_is_no_activity():
     assert activity([0.0, 0.0, 0.2] * 30, own_load=0.2) == 0
+
+
+def test_the_small_moves_of_a_drain_teach_nothing():
+    together = [replace(move(MIB, 2.0), move=str(number) * 12) for number in range(3)]
+    assert learn(MoveTiming(), together) == learn(MoveTiming(), together[:1], under_way=2) == MoveTiming()
+    in_turn = [replace(one, started_at=2.0 * number) for number, one in enumerate(together)]
+    assert learn(MoveTiming(), in_turn).move_seconds > 1.0

@@ -209,6 +209,13 @@ class TaskTracker:
         if any(reason.code == ReasonCode.WROTE_ON_HOST for reason in reasons):
             self.wrote_on = host
 
+    def record_long_freeze(self, destination: str, now: float) -> None:
+        """Record a move that exceeded its budget. An eviction has no budget, so this must not hinder one."""
+        if self.ordered_to == destination:  # A user's own budget says nothing.
+            self.long_freezes.add("", now)
+        self.backoff.add(destination, now)
+        self.ordered_until = -inf
+
     def record_eviction(self, now: float) -> None:
         """Record that a plan wants the task off its host. A new eviction starts with no failures on record."""
         if now - self.evicted_at > EVICTION_SECONDS:

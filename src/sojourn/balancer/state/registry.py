@@ -342,10 +342,10 @@ class Registry:
                 notes.ordered_until, notes.moved_at = -inf, now
             return None
         if move.outcome is not MoveOutcome.MOVED:
-            is_too_long = any(reason.code == ReasonCode.MAX_FREEZE for reason in move.reasons)
-            if notes and is_too_long and notes.ordered_to == move.destination:  # A user's own budget says nothing.
-                notes.long_freezes.add("", now)
-            self.record_failed_move(move.task, move.destination, now)
+            if notes and any(reason.code == ReasonCode.MAX_FREEZE for reason in move.reasons):
+                notes.record_long_freeze(move.destination, now)
+            else:
+                self.record_failed_move(move.task, move.destination, now)
             return None
         if notes := self._notes.get(move.task):
             notes.ordered_until, notes.moved_at, notes.previous_host = -inf, now, move.source

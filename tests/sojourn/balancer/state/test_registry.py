@@ -336,3 +336,12 @@ def test_a_task_whose_ordered_move_would_freeze_it_for_too_long_stays_for_a_whil
     cause = why_unmovable(ProjectedState(registry.snapshot(1)), view(registry, 1))
     assert ("balance.max_freeze" in (cause or "")) == was_ordered
     assert not view(registry, FIRST_BACKOFF_SECONDS).freezes_too_long
+
+
+def test_moves_that_exceeded_their_budget_do_not_hinder_an_eviction(registry):
+    registry.record_evictions([ID], 0)
+    refused = replace(MOVED, outcome=MoveOutcome.REFUSED, epoch=1, reasons=(Reason("max-freeze", ""),))
+    for now in (1, 2, 3):
+        registry.record_order(ID, "h2", now)
+        report(registry, "h1", TASK, now=now, moves=(replace(refused, move=str(now) * 12),))
+    assert (view(registry, 4).refused_by, view(registry, 4).stuck) == (frozenset(), False)
