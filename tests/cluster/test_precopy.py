@@ -203,7 +203,7 @@ def test_shared_memory_is_precopied_however_it_is_written(lab):
     lab.ask("h1", "migrate", job, "h3", "--mode", "stop")
     for host, options in (("h2", ["--audit"]), ("h1", []), ("h2", [])):
         move = lab.ask("h1", "migrate", job, host, "--mode", "pre-copy", *options)
-        assert move["bytes_sent"] - frozen_bytes(move) > 170 * MIB > 6 * frozen_bytes(move)
+        assert move["bytes_sent"] - frozen_bytes(move) > 170 * MIB > 5 * frozen_bytes(move)
         (pod,) = [pod for pod in lab.pods(host) if pod.name.startswith(job)]
         assert pod.memory_use()[1] > 85 * MIB  # It still counts towards the task's limit.
     (lab.shared / f"{name}.stop").touch()

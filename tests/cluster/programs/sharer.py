@@ -18,7 +18,9 @@ dice = random.Random(1)
 
 class Shared:
     def __init__(self, size, name=None, flags=0):
-        self.fd, self.expected = -1, bytearray(dice.randbytes(size))
+        self.fd, self.size, self.expected = -1, size, mmap.mmap(-1, size + 4 * MIB, mmap.MAP_PRIVATE)
+        self.expected.madvise(mmap.MADV_DONTFORK)  # A child that the freeze happens to catch is then small.
+        self.expected[:size] = dice.randbytes(size)
         if name == "unlinked":  # This is how `multiprocessing` makes an array.
             self.fd, path = tempfile.mkstemp(dir="/dev/shm")
             os.unlink(path)
@@ -27,7 +29,7 @@ class Shared:
         if name:
             os.ftruncate(self.fd, size)
         self.memory = mmap.mmap(self.fd, size)
-        self.memory[:] = self.expected
+        self.memory[:] = self.expected[:size]
 
     def change(self):
         at, data, way = dice.randrange(len(self.memory) - 8), dice.randbytes(8), dice.randrange(20)
@@ -47,7 +49,10 @@ class Shared:
 
     def resize(self):
         self.memory.resize(size := len(self.memory) + dice.randrange(-9000, 9000))
-        self.expected = self.expected[:size].ljust(size, b"\0")
+        self.expected[size : size + 9000], self.size = bytes(9000), size
+
+    def is_right(self):
+        return self.memory[:] == self.expected[: self.size]
 
     def facts(self):
         status = os.fstat(self.fd)
@@ -70,14 +75,14 @@ while not os.path.exists(f"{sys.argv[1]}.stop"):
     if not dice.randrange(20):
         dice.choice((elastic, unlinked)).resize()
     if not dice.randrange(100):
-        right &= passing.memory[:] == passing.expected
+        right &= passing.is_right()
         passing = Shared(3 * MIB)
     time.sleep(0.005)
-right &= all(one.memory[:] == one.expected for one in (anonymous, sealed, elastic, passing, unlinked))
-right &= facts == (sealed.facts(), elastic.facts()) and os.fstat(elastic.fd).st_size == len(elastic.expected)
+right &= all(one.is_right() for one in (anonymous, sealed, elastic, passing, unlinked))
+right &= facts == (sealed.facts(), elastic.facts()) and os.fstat(elastic.fd).st_size == elastic.size
 status = os.fstat(unlinked.fd)
 right &= (status.st_size, status.st_uid, status.st_mode, status.st_nlink) == (
-    len(unlinked.expected),
+    unlinked.size,
     os.getuid(),
     0o100600,
     0,
