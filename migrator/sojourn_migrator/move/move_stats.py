@@ -6,6 +6,8 @@ from sojourn.model import move_estimate
 from sojourn.text import GIB
 
 _WEIGHT, _MAX_RATIO = 0.3, 3.0  # These limit how much one freeze changes `freeze_factor`.
+# A refused move corrects nothing, so one drain's slow freezes must not put all later moves over their budget.
+_MAX_FACTOR = 3.0
 # Pages cannot be read and stored much faster than this. A measurement of the link alone does not show that limit.
 _STORED_BYTES_PER_SECOND = 0.7 * GIB
 
@@ -25,4 +27,5 @@ class MoveStats:
         self._links[destination] = min(bytes_per_second, _STORED_BYTES_PER_SECOND)
 
     def record_freeze(self, expected_seconds: float, seconds: float) -> None:
-        self.freeze_factor *= min(max(seconds / expected_seconds, 1 / _MAX_RATIO), _MAX_RATIO) ** _WEIGHT
+        step = min(max(seconds / expected_seconds, 1 / _MAX_RATIO), _MAX_RATIO) ** _WEIGHT
+        self.freeze_factor = min(self.freeze_factor * step, _MAX_FACTOR)
