@@ -45,6 +45,15 @@ def test_a_resting_task_is_measured_again_once_it_runs(lab, sleepers):
     lab.sh("h1", "sojourn", "cancel", "--now", task)
 
 
+def test_most_heartbeats_leave_the_resting_tasks_out(lab, sleepers):
+    def was_left_out():
+        before = lab.ask("h1", "sojourn", "ps")[0]["run_seconds"]
+        time.sleep(2.2)
+        return lab.ask("h1", "sojourn", "ps")[0]["run_seconds"] == before
+
+    until(was_left_out, "two heartbeats without the task")
+
+
 def test_a_resting_tasks_run_time_goes_on_until_it_is_suspended(lab, sleepers):
     await_rest(lab, task := f"{sleepers}.0")
     lab.sh("h1", "sojourn", "suspend", task)

@@ -3,12 +3,14 @@
 import ctypes
 import os
 from contextlib import suppress
+from functools import cache
 
 from sojourn.errors import explain
 
 _LIBRARIES = ("libfuse3.so.4", "libfuse3.so.3")  # libfuse 3.17 raised the number.
 
 
+@cache
 def library() -> str:
     """Return the name by which this host's libfuse 3 loads. Raise OSError if it has none."""
     for name in _LIBRARIES:

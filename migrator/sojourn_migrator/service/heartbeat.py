@@ -119,7 +119,7 @@ class HeartbeatSender:
             hosts_files.update(names)
         for task_id, epoch in reply.superseded:
             self._tasks.supersede(task_id, epoch)
-        if reply.dependants is not None:  # The balancer of 0.1.0 lets no claim expire while heartbeats are incomplete.
+        if reply.accepts_incomplete:
             self._complete_due = complete_due
         if reply.term > self._term:  # This is a new balancer, which may have lost its store.
             self._term, self._complete_due = reply.term, 0.0

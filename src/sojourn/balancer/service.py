@@ -339,6 +339,7 @@ class BalancerService:
             stale=stale,
             answered_at=now,
             dependants=self._registry.homes.dependants(host),
+            accepts_incomplete=True,
         )
 
     def _end_dependants(self, ended: TaskInfo) -> None:

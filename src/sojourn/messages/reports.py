@@ -50,6 +50,8 @@ class HeartbeatReply(Record, frozen=True):
     stale: tuple[tuple[TaskId, int], ...] = ()
     answered_at: float = 0.0  # With `term`, this is the host's new `Contact`.
     dependants: Dependants | None = None  # The tasks elsewhere, or waiting to run, whose home the host is.
+    # Heartbeats may leave resting tasks out. The balancer of 0.1.0 would then let no restore claim expire.
+    accepts_incomplete: bool = False
 
 
 class RestoreClaim(Call[None], frozen=True):
