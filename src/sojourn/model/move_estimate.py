@@ -13,6 +13,9 @@ _NEGLIGIBLE_SECONDS = 0.005  # Pages that can be sent this quickly are not worth
 _CONVERGING_SHARE = 0.75  # Pre-copy converges while a round leaves at most this share of what it sent.
 _HASHED_BYTES_PER_SECOND = 4 * GIB
 _TRACKING_SECONDS = 0.05  # The time to set up dirty tracking, in the first round.
+# The last round's pages are sent while CRIU dumps the task, which hides this much of their time. A task that is no
+# larger than the given size would gain too little from that to be worth tracking.
+_OVERLAP_SECONDS, _OVERLAP_LEAST_BYTES = 0.02, 8 * MIB
 _WORTHWHILE_SHARE = 0.9  # Pre-copy is chosen if it cuts the freeze to less than this share of the freeze without it.
 
 
@@ -88,6 +91,8 @@ def predict(task: TaskProfile, params: MoveParameters, mode: MoveMode = MoveMode
         rounds_seconds, number = rounds_seconds + seconds + _TRACKING_SECONDS * (number == 0), number + 1
         sent, left = left, task.written_bytes(seconds * speed)
         speed, all_sent = next_speed(params, number, sent, left, speed), all_sent + left
+    if mode is MoveMode.PRE_COPY and task.precopy_bytes > _OVERLAP_LEAST_BYTES:
+        left = max(0.0, left - _OVERLAP_SECONDS * params.bytes_per_second)
     freeze = freeze_seconds(params, left + task.freeze_only_bytes, hashed)
     total_seconds = params.base_seconds - params.base_freeze_seconds + rounds_seconds + freeze
     return MoveEstimate(mode, freeze, total_seconds, all_sent)

@@ -12,9 +12,16 @@ GIGABIT = MoveParameters(bytes_per_second=128 * MIB, base_freeze_seconds=0.05, b
 def test_a_large_task_freezes_for_its_hot_set_alone():
     task = TaskProfile(GIB, hot_bytes=16 * MIB)
     precopy, stop = predict(task, GIGABIT), predict(task, GIGABIT, MoveMode.STOP)
-    assert (precopy.mode, precopy.freeze_seconds) == (MoveMode.PRE_COPY, pytest.approx(0.05 + 0.125))
+    assert (precopy.mode, precopy.freeze_seconds) == (MoveMode.PRE_COPY, pytest.approx(0.05 + 0.125 - 0.02))
     assert (stop.freeze_seconds, stop.total_seconds) == (pytest.approx(8.05), pytest.approx(8.5))
-    assert precopy.total_seconds == pytest.approx(9.05)  # Two more rounds try whether slowing the task helps.
+    assert precopy.total_seconds == pytest.approx(9.03)  # Two more rounds try whether slowing the task helps.
+
+
+def test_a_small_task_that_rewrites_all_is_precopied_because_its_last_round_overlaps_the_dump():
+    fast = MoveParameters(bytes_per_second=800 * MIB)
+    estimate = predict(TaskProfile(16 * MIB, hot_bytes=16 * MIB), fast)
+    assert (estimate.mode, estimate.freeze_seconds) == (MoveMode.PRE_COPY, pytest.approx(0.06))
+    assert predict(TaskProfile(6 * MIB, hot_bytes=6 * MIB), fast).mode is MoveMode.STOP
 
 
 @pytest.mark.parametrize(
