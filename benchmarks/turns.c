@@ -34,7 +34,7 @@ static void compute(void)
 {
 	static uint64_t place;
 
-	for (int step = 0; step < 16384; step++, place = (place + 8) & (words - 1))
+	for (int step = 0; step < 16384; step++, place = (place + 1) & (words - 1))
 		memory[place] += x = x * 48271 % 2147483647;
 }
 
