@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.cluster.homes import held_at
 from tests.cluster.lab import until
 
 pytestmark = pytest.mark.alone
@@ -58,3 +59,11 @@ def test_a_move_for_balance_keeps_to_its_freeze_budget_and_a_drain_does_not(own_
     assert "balance.max_freeze" in lab.sh("h1", "sojourn", "why", refused["task"]).stdout
     lab.sh("h1", "sojourn", "drain", "h1")
     assert [pod.name.partition(".")[0] for pod in lab.pods("h2")] == [job, job]
+
+
+def test_a_move_for_balance_is_not_rolled_back_when_its_freeze_outlasts_the_estimate(own_lab, tmp_path):
+    lab = own_lab.open(tmp_path, hosts=2, cpus=0.5, config='[balance]\nmax_freeze = "2s"\n')
+    with held_at(lab, "h1", "dumped", "sojourn", "run", "--detach", "--on", "h1", "-n", "2", "--", *SPIN):
+        time.sleep(2.5)
+    move = until(lambda: lab.ask("h1", "sojourn", "moves"), "the move to end")[0]
+    assert (move["outcome"], move["freeze_seconds"] > 2) == ("moved", True)

@@ -50,9 +50,8 @@ class LiveTransfer(Transfer):
         self._task, self._environment, self._stats, self._options = task, environment, stats, options
         self._settings, self._heartbeat = environment.config.moves, context.heartbeat
         self._dumper = Dumper(task, info.source, context.vacate_deadline, move_locks=move_locks)
-        self._dumper.budget.seconds = self._budget_seconds = (
-            options.max_freeze_seconds or self._settings.max_freeze or inf
-        )
+        self._dumper.budget.seconds = options.max_freeze_seconds or self._settings.max_freeze or inf
+        self._budget_seconds = min(self._dumper.budget.seconds, options.max_estimate_seconds or inf)
         self._helper = UserHelper(task.spec.user, info.source)
         probe = SharedFolderProbe(self._helper, self._find_probes, stats.shared_devices[info.destination])
         self._files = SourceFiles(info.move, self._helper, probe, self._compare_files)

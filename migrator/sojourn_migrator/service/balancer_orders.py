@@ -67,8 +67,9 @@ class BalancerOrders:
     async def _move(self, _: Origin, order: orders.MoveTask) -> MoveInfo:
         if (task := self._task_of(order)).spec.pinned:
             raise SojournError(f"{task.id} is pinned.", ErrorKind.REFUSED)
-        budgets = filter(None, (order.max_freeze_seconds, self._tasks.environment.config.moves.max_freeze))
-        options = MoveOptions(max_freeze_seconds=math.inf if order.must_leave else min(budgets, default=None))
+        # A crowded host stretches the freeze. A rollback would pause the task about as long, and leave it there.
+        budget = math.inf if order.must_leave else None
+        options = MoveOptions(max_freeze_seconds=budget, max_estimate_seconds=order.max_freeze_seconds)
         destination, why = order.destination, order.why
         return self._outgoing.begin(task, destination, why, check_only=False, move_locks=False, options=options)
 

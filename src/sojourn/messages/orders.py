@@ -100,7 +100,7 @@ class MoveTask(Call[MoveInfo], frozen=True):
     destination: str
     why: str  # The policy's reason, for the history of moves.
     must_leave: bool = False  # The task has to leave its host, so no freeze budget may prevent the move.
-    max_freeze_seconds: float | None = None  # The budget of a move for balance alone, unless the source's is shorter.
+    max_freeze_seconds: float | None = None  # The longest estimated freeze of a move for balance alone.
 
 
 class Preempt(Call[bool], frozen=True):

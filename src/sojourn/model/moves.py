@@ -36,6 +36,8 @@ class MoveOptions(Record, frozen=True):
     mode: MoveMode | None = None
     max_freeze_seconds: Annotated[float, Meta(gt=0)] | None = None
     audit: bool = False  # Compare every copied page with the frozen task before the handover.
+    # A longer estimated freeze refuses the move. Unlike the budget above, this never rolls a move back.
+    max_estimate_seconds: Annotated[float, Meta(gt=0)] | None = None
 
 
 class MovePhase(Record, frozen=True):
