@@ -4,11 +4,12 @@ import re
 
 from sojourn.model.record import Record
 from sojourn.system.procfs import read
-from sojourn_migrator.supplements.attributes.setting_table import NODE_BITS, is_numa_maps_worth_reading
+from sojourn_migrator.supplements.attributes.setting_table import NODE_BITS
 from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 _MPOL_F_ADDR = 2
 _NOT_DEFAULT = re.compile(r"^(\w+) (?!default)", re.MULTILINE)
+_SMALL_KIB = 32 << 10
 
 
 class NumaPolicy(Record, frozen=True):
@@ -28,8 +29,10 @@ class NumaPolicies(Supplement[list[NumaPolicy]]):
 
     async def save(self, task: StoppedTask) -> list[NumaPolicy] | None:
         saved = []
+        # Reading numa_maps walks the page tables, so a large process is read only on a host with several nodes.
+        has_several_nodes = read("/sys/devices/system/node/has_memory").strip() not in ("", "0")
         for thread, pid in task.injectable_threads.items():
-            if thread == pid and is_numa_maps_worth_reading(task, pid):
+            if thread == pid and (has_several_nodes or int(task.statuses[pid]["VmRSS"].split()[0]) <= _SMALL_KIB):
                 saved += await _policies(task, pid)
         return saved or None
 

@@ -59,7 +59,6 @@ _PR_SET_MDWE, _PR_GET_MDWE, _PR_SET_MEMORY_MERGE, _PR_GET_MEMORY_MERGE = 65, 66,
 _GET_CPUID, _SET_CPUID, _GET_XCOMP_PERM, _REQUEST_XCOMP_PERM = 0x1011, 0x1012, 0x1022, 0x1023
 _TSC_FAULTS, _SPECULATION_OFF, _TILE_DATA = 2, 4 | 8 | 16, 18
 _MCE_OWN, _MCE_EARLY, _IO_FLUSHER = 0x80, 0x8000000, 0x180000  # bits of the flags in /proc/PID/stat
-_SMALL_KIB = 32 << 10
 NODE_BITS = 1024
 AMX = "permission to use AMX"
 
@@ -149,20 +148,12 @@ def _speculation(name: str, field: str, kind: int) -> Setting:
     )
 
 
-def is_numa_maps_worth_reading(task: TaskProcesses, thread: int) -> bool:
-    """Reading numa_maps walks the page tables, so a large process is read only on a host with several nodes."""
-    is_small = int(task.statuses[thread].get("VmRSS", "0").split()[0]) <= _SMALL_KIB
-    return is_small or read("/sys/devices/system/node/has_memory").strip() not in ("", "0")
-
-
 def _has_memory_policy(task: TaskProcesses, thread: int) -> bool | None:
     """Return True if a thread may have a memory policy.
 
     The first area in numa_maps shows the thread's policy, unless the area has its own. A short read walks the page
-    tables of that area only, but in a JVM that is the whole heap. Where the thread can be asked, this is not used.
+    tables of that area only, but in a JVM that area is the whole heap. On x86-64, the thread is asked instead.
     """
-    if not is_numa_maps_worth_reading(task, thread):
-        return None
     with suppress(OSError), open(f"/proc/{task.threads[thread]}/task/{thread}/numa_maps", "rb", buffering=0) as file:
         return file.read(32).split()[1:2] not in ([], [b"default"]) or None
     return None
