@@ -23,7 +23,7 @@ from sojourn_migrator.checkpoint import archive
 from sojourn_migrator.checkpoint.file_store import CheckpointStore
 from sojourn_migrator.checkpoint.replicas import Replicas
 from sojourn_migrator.checkpoint.writer import Writer
-from sojourn_migrator.dump import measure, patch_file_images
+from sojourn_migrator.dump import patch_file_images
 from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.dump.file_copies import MAX_FILE_COPY_BYTES, FileCopier
 from sojourn_migrator.dump.precopy import PreCopy
@@ -277,7 +277,9 @@ class CheckpointWriter:
     async def _run_precopy(self, precopy: PreCopy, size_bytes: int) -> None:
         """Pre-copy the task without throttling it, and then let it run on until the rest of its job is ready too."""
         mode = self._tasks.environment.config.moves.mode
-        if in_rounds := (mode is MoveMode.PRE_COPY or (mode is MoveMode.AUTO and size_bytes > measure.SMALL_BYTES)):
+        if in_rounds := (
+            mode is MoveMode.PRE_COPY or (mode is MoveMode.AUTO and size_bytes > move_estimate.SMALL_BYTES)
+        ):
             await precopy.run_rounds(move_estimate.MoveParameters(least_speed=1.0), lambda _: None)
         self.precopied.set()
         began = time.monotonic()

@@ -29,7 +29,6 @@ from sojourn_migrator.messages.own_folders import OwnImage
 from sojourn_migrator.stream.rate_control import COMPRESSION_LEVEL
 
 MAX_UNSHARED_BYTES = GIB  # The most extra memory that forked processes may need once they no longer share pages.
-SMALL_BYTES = 8 * MIB  # For a task of at most this size, neither its writes nor the link are worth measuring.
 _SAMPLES, _FIRST_SECONDS, _SECOND_SECONDS = 2048, 0.04, 0.08
 # The time that CRIU takes for each of these things, on both hosts together.
 _TASK_SECONDS, _PROCESS_SECONDS, _THREAD_SECONDS, _MAPPING_SECONDS, _GIB_SECONDS = 0.045, 0.008, 0.0013, 35e-6, 0.035
@@ -94,7 +93,7 @@ def measure(
             reader = partial(stack.enter_context(closing(one)).read_into)
             pages += [(reader, extent) for extent in one.present()]
         total = sum(end - start for _, (start, end) in pages)
-        used, hot, spread, packed = _sample(pages) if total > SMALL_BYTES else (1.0, 1.0, 0.0, 1.0)
+        used, hot, spread, packed = _sample(pages) if total > move_estimate.SMALL_BYTES else (1.0, 1.0, 0.0, 1.0)
     hashed += SHARED_HASH_COST * (total - private)
     # CRIU copies shared memory and deleted files into its images, and out of them again.
     by_criu = max(0, memory_bytes - resources.private_bytes - (total - private)) + sum(resources.deleted_bytes.values())

@@ -221,7 +221,7 @@ class LiveTransfer(Transfer):
     async def _predict(self, measured: measure.Measurements) -> None:
         """Estimate the move and choose its mode. Refuse it if the freeze would exceed the budget."""
         destination, profile = self._info.destination, measured.profile
-        if profile.precopy_bytes + profile.freeze_only_bytes > measure.SMALL_BYTES:
+        if profile.precopy_bytes + profile.freeze_only_bytes > move_estimate.SMALL_BYTES:
             await self._connect()
             assert self._sender is not None
             link_rate = await self._while_active(asyncio.to_thread(self._sender.measure_link))

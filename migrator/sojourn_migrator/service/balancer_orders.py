@@ -67,7 +67,8 @@ class BalancerOrders:
     async def _move(self, _: Origin, order: orders.MoveTask) -> MoveInfo:
         if (task := self._task_of(order)).spec.pinned:
             raise SojournError(f"{task.id} is pinned.", ErrorKind.REFUSED)
-        # A crowded host stretches the freeze. A rollback would pause the task about as long, and leave it there.
+        # The order's limit applies only to the estimate. On a busy host the freeze takes longer, but a rollback would
+        # pause the task about as long and leave the task on that host.
         budget = math.inf if order.must_leave else None
         options = MoveOptions(max_freeze_seconds=budget, max_estimate_seconds=order.max_freeze_seconds)
         destination, why = order.destination, order.why

@@ -7,15 +7,16 @@ from sojourn.model.record import Record
 from sojourn.text import GIB, MIB
 
 MAX_ROUNDS = 12
+SMALL_BYTES = 8 * MIB  # For a task of at most this size, neither its writes nor the link are worth measuring.
 # Without a freeze budget, a task is throttled only if sending its remaining pages would take longer than this.
 LAST_ROUND_GOAL_SECONDS = 0.05
 _NEGLIGIBLE_SECONDS = 0.005  # Pages that can be sent this quickly are not worth another round.
 _CONVERGING_SHARE = 0.75  # Pre-copy converges while a round leaves at most this share of what it sent.
 _HASHED_BYTES_PER_SECOND = 4 * GIB
 _TRACKING_SECONDS = 0.05  # The time to set up dirty tracking, in the first round.
-# The last round's pages are sent while CRIU dumps the task, which hides this much of their time. A task that is no
-# larger than the given size would gain too little from that to be worth tracking.
-_OVERLAP_SECONDS, _OVERLAP_LEAST_BYTES = 0.02, 8 * MIB
+# The last round's pages are sent while CRIU dumps the task, which shortens the freeze by up to this much. The gain is
+# not counted for a task of at most `SMALL_BYTES`, because tracking its writes would cost more than it saves.
+_OVERLAP_SECONDS = 0.02
 _WORTHWHILE_SHARE = 0.9  # Pre-copy is chosen if it cuts the freeze to less than this share of the freeze without it.
 
 
@@ -91,7 +92,7 @@ def predict(task: TaskProfile, params: MoveParameters, mode: MoveMode = MoveMode
         rounds_seconds, number = rounds_seconds + seconds + _TRACKING_SECONDS * (number == 0), number + 1
         sent, left = left, task.written_bytes(seconds * speed)
         speed, all_sent = next_speed(params, number, sent, left, speed), all_sent + left
-    if mode is MoveMode.PRE_COPY and task.precopy_bytes > _OVERLAP_LEAST_BYTES:
+    if mode is MoveMode.PRE_COPY and task.precopy_bytes > SMALL_BYTES:
         left = max(0.0, left - _OVERLAP_SECONDS * params.bytes_per_second)
     freeze = freeze_seconds(params, left + task.freeze_only_bytes, hashed)
     total_seconds = params.base_seconds - params.base_freeze_seconds + rounds_seconds + freeze
